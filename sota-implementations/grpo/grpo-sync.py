@@ -1,0 +1,61 @@
+"""Synchronous GRPO, with its parts in the open. Copy this file and change any of them.
+
+python grpo-sync.py [RECIPE | FILE.yaml] [key=value ...]
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torchrl.envs import TransformedEnv
+
+from torchrl_llm import GRPOLoss, LLMEnv, MCAdvantage, SyncLLMCollector, TransformersPolicy
+from torchrl_llm.trainers import Config, load_config, parts, train
+
+
+def main(config: Config) -> None:
+    prompts, held_out = parts.load_splits(config)
+    model, tokenizer = parts.load_model(config)
+    reference = parts.make_reference(config, model)  # None unless a KL term needs it
+
+    # The env gives each prompt a group of episodes. Its transforms word the prompt and score the response.
+    env = LLMEnv(
+        prompts,
+        tokenizer,
+        group_size=config.rollout.group_size,
+        prompts_per_batch=config.rollout.prompts,
+        max_prompt_tokens=config.data.max_prompt_tokens,
+        seed=config.seed,
+    )
+    env = TransformedEnv(env, parts.make_transforms(config, reference))  # PromptTemplate, Reward
+
+    # The policy shares the learner's model, so it always samples from the newest weights.
+    policy = TransformersPolicy(model, tokenizer, **parts.policy_options(config))
+    collector = SyncLLMCollector(env, policy)
+
+    # Rows get their advantage on the way into the buffer, once their group is complete.
+    advantage = MCAdvantage(config.rollout.group_size, **parts.advantage_options(config))
+    buffer = parts.make_buffer(config, advantage)  # a plain ReplayBuffer, or an SSRReplayBuffer
+
+    loss = GRPOLoss(model, **parts.loss_options(config, reference))
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True
+    )
+
+    # Each step: collect, write to the buffer, draw, loss.backward, optimizer.step, update the policy.
+    train(
+        config,
+        collector=collector,
+        buffer=buffer,
+        loss=loss,
+        optimizer=optimizer,
+        eval_collector=parts.make_eval_collector(config, model, tokenizer, held_out),
+    )
+
+
+if __name__ == "__main__":
+    try:
+        config = load_config(sys.argv[1:], default=Path(__file__).parent / "config" / "gsm8k.yaml")
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    main(config)

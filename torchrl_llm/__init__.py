@@ -1,0 +1,50 @@
+"""RL post-training of language models, from parts that plug into TorchRL."""
+
+from typing import TYPE_CHECKING
+
+from ._lazy import lazy_names
+
+if TYPE_CHECKING:
+    from .data.full_sequences import FullSequences as FullSequences
+    from .objectives.grpo import GRPOLoss as GRPOLoss
+    from .objectives.correction import ImportanceCorrection as ImportanceCorrection
+    from .envs.kl_reward import KLReward as KLReward
+    from .envs.llm_env import LLMEnv as LLMEnv
+    from .data.advantage import MCAdvantage as MCAdvantage
+    from .objectives.objective import Objective as Objective
+    from .envs.templates import PromptTemplate as PromptTemplate
+    from .envs.reward import Reward as Reward
+    from .data.ssr_buffer import SSRReplayBuffer as SSRReplayBuffer
+    from .data.ssr_sampler import SSRSampler as SSRSampler
+    from .collectors.sync import SyncLLMCollector as SyncLLMCollector
+    from .modules.policy import TransformersPolicy as TransformersPolicy
+    from .modules.scoring import compute_log_probs as compute_log_probs
+    from .tasks.registry import get_task as get_task
+    from .data.prompts import load_prompts as load_prompts
+    from .objectives.objective import policy_objective as policy_objective
+
+_MODULES = {
+    "FullSequences": "data.full_sequences",
+    "GRPOLoss": "objectives.grpo",
+    "ImportanceCorrection": "objectives.correction",
+    "KLReward": "envs.kl_reward",
+    "LLMEnv": "envs.llm_env",
+    "MCAdvantage": "data.advantage",
+    "Objective": "objectives.objective",
+    "PromptTemplate": "envs.templates",
+    "Reward": "envs.reward",
+    "SSRReplayBuffer": "data.ssr_buffer",
+    "SSRSampler": "data.ssr_sampler",
+    "SyncLLMCollector": "collectors.sync",
+    "TransformersPolicy": "modules.policy",
+    "compute_log_probs": "modules.scoring",
+    "get_task": "tasks.registry",
+    "load_prompts": "data.prompts",
+    "policy_objective": "objectives.objective",
+}
+__all__ = list(_MODULES)
+__getattr__ = lazy_names(__name__, _MODULES)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Collectors, which drive a policy through an environment."""

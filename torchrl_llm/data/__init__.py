@@ -1,0 +1,1 @@
+"""Rows, prompts, advantages and replay."""

@@ -1,0 +1,49 @@
+"""Connects a transform that holds rows back to the replay buffer that it serves.
+
+TorchRL tells a buffer's transforms neither which buffer they are in nor when it is emptied, and its `add`
+stores whatever a transform releases as a single item. So the transform finds the buffer that calls it, and
+mends those two methods on that one instance.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.data import ReplayBuffer
+
+from ._rows import rows_of, stack_rows
+
+_SEARCHED_FRAMES = 16
+
+
+def transforms_of(buffer: ReplayBuffer) -> Iterator[Any]:
+    return buffer.transform.modules()
+
+
+def calling_buffer(transform: Any) -> ReplayBuffer | None:
+    frame = inspect.currentframe()
+    for _ in range(_SEARCHED_FRAMES):
+        if frame is None:
+            break
+        if frame.f_code.co_name in ("add", "extend"):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, ReplayBuffer) and any(one is transform for one in transforms_of(caller)):
+                return caller
+        frame = frame.f_back
+    return None
+
+
+def link(buffer: ReplayBuffer, transform: Any) -> None:
+    buffer.add = functools.partial(_add, buffer)
+    buffer.empty = functools.partial(_empty, buffer, transform)
+
+
+def _add(buffer: ReplayBuffer, data: TensorDictBase) -> Any:
+    return buffer.extend(stack_rows(rows_of(data)))
+
+
+def _empty(buffer: ReplayBuffer, transform: Any, *args: Any, **kwargs: Any) -> None:
+    transform.clear()
+    type(buffer).empty(buffer, *args, **kwargs)

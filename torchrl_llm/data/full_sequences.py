@@ -1,0 +1,83 @@
+"""Rows in the layout of TorchRL's own LLM stack."""
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.nn.functional import pad
+from torchrl.envs import Transform
+
+from .._checks import check_count
+from ._rows import LOG_PROBS, PROMPT, REF_LOG_PROBS, RESPONSE, Key, read, rows_of, stack_rows
+from ._turn import ATTENTION_MASK, FULL, Turn
+
+_FULL_KEYS = {LOG_PROBS: ("log_probs", "full"), REF_LOG_PROBS: ("next", "ref_log_probs", "full")}
+_LIKELIHOOD = ("masks", "likelihood")
+
+
+class FullSequences(Transform):
+    """Adds the `full` keys and the masks that TorchRL's `GRPOLoss` reads. Our loss still takes the rows.
+
+    Call it on a batch, or put it in a buffer, where it acts on what is written. Buffers apply their
+    transforms last to first when writing, so it goes before `MCAdvantage`.
+
+    Args:
+        prompt_width, response_width: pad prompts on the left and responses on the right to these widths, and
+            return a dense batch, as `LazyTensorStorage` needs. A longer row is an error, and is never cut.
+        pad_token_id: fills the padding, which `("masks", "all_attention_mask")` marks.
+    """
+
+    def __init__(
+        self, *, prompt_width: int | None = None, response_width: int | None = None, pad_token_id: int = 0
+    ) -> None:
+        super().__init__()
+        check_count("prompt_width", prompt_width, optional=True)
+        check_count("response_width", response_width, optional=True)
+        check_count("pad_token_id", pad_token_id, minimum=0)
+        if (prompt_width is None) != (response_width is None):
+            raise ValueError("give both prompt_width and response_width, or neither")
+        self.prompt_width, self.response_width, self.pad_token_id = prompt_width, response_width, pad_token_id
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        rows = rows_of(tensordict)
+        # A buffer calls this again on what it samples.
+        if all(read(row, FULL, None) is not None for row in rows):
+            return tensordict
+        converted = [self._convert(row) for row in rows]
+        if tensordict.ndim == 0:
+            return converted[0]
+        return stack_rows(converted) if self.prompt_width is None else torch.stack(converted)
+
+    def _inv_call(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
+        return None if tensordict is None else self.forward(tensordict)
+
+    def _convert(self, source: TensorDictBase) -> TensorDictBase:
+        turn, row = Turn(source), source.copy()
+        left = _padding("prompt_width", self.prompt_width, turn.prompt_length)
+        right = _padding("response_width", self.response_width, turn.response_length)
+        start = left + turn.prompt_length
+
+        def write_response(key: Key, values: Tensor) -> Tensor:
+            row.set(key, pad(values, (0, right)))
+            return pad(values, (start, right))
+
+        full = pad(torch.from_numpy(turn.tokens), (left, right), value=self.pad_token_id)
+        row.update({FULL: full, PROMPT: full[:start], RESPONSE: full[start:]})
+        row.set(ATTENTION_MASK, pad(torch.ones(len(turn.tokens), dtype=torch.bool), (left, right)))
+        row.set(
+            ("masks", "all_assistant_mask"),
+            pad(torch.ones(turn.response_length, dtype=torch.bool), (start, right)),
+        )
+        for key, full_key in _FULL_KEYS.items():
+            if (values := turn.per_response_token(key)) is not None:
+                row.set(full_key, write_response(key, values))
+        if (likelihood := turn.per_token(_LIKELIHOOD)) is not None:
+            row.set(_LIKELIHOOD, pad(likelihood, (left, right)))
+        if (advantage := read(row, "advantage", None)) is not None and advantage.numel() > 1:
+            raise ValueError("FullSequences takes one advantage a row, not one a token")
+        return row
+
+
+def _padding(name: str, width: int | None, length: int) -> int:
+    if width is not None and length > width:
+        raise ValueError(f"a row needs {length} tokens, but {name} is {width}")
+    return 0 if width is None else width - length

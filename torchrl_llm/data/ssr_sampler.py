@@ -1,0 +1,198 @@
+"""Selective Sample Replay (VL-Rethinker, arXiv 2504.08837), as a TorchRL sampler."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data.replay_buffers import Sampler, Storage
+
+from .._checks import check_count, check_format, check_number
+from ._episodes import find_episodes, is_whole
+from ._rows import Key, read
+from ._sum_table import SumTable
+
+
+@dataclass(frozen=True)
+class _Episode:
+    slots: tuple[int, ...]
+    magnitude: float
+    version: int
+
+
+class SSRSampler(Sampler):
+    """Draws whole episodes: `batch_size` counts episodes, not rows.
+
+    A batch has every fresh episode (one written since the last draw) whose advantage is not 0, even if those
+    exceed `batch_size`. It is topped up from earlier ones, with replacement, in proportion to |A| ** alpha.
+    If no episode has an advantage, it is the fresh ones, whose gradient is 0. The sampler's `info` marks
+    each row as `replayed` or not, and gives its `age` in policy versions.
+
+    Args:
+        alpha: 0 draws evenly. An episode whose advantage is 0 is never replayed.
+        keep_fresh: if False, the whole batch is drawn by priority, from fresh and earlier episodes alike.
+        max_age: replay no episode that is more policy versions old than this.
+        clear_every: forget all earlier episodes after every so many draws.
+        seed: of the sampler's own generator. By default it is drawn from torch's.
+        advantage_key: where rows have their advantage. With one value a token, the mean magnitude counts.
+
+    Attributes:
+        policy_version: the version that ages are measured from. If None, the newest that was written.
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float = 1.0,
+        keep_fresh: bool = True,
+        max_age: int | None = None,
+        clear_every: int | None = None,
+        seed: int | None = None,
+        advantage_key: Key = "advantage",
+    ) -> None:
+        check_number("alpha", alpha)
+        check_count("max_age", max_age, minimum=0, optional=True)
+        check_count("clear_every", clear_every, optional=True)
+        check_count("seed", seed, minimum=0, optional=True)
+        self.alpha, self.keep_fresh, self.max_age, self.clear_every = alpha, keep_fresh, max_age, clear_every
+        self.advantage_key = advantage_key
+        self.policy_version: int | None = None
+        self._generator = np.random.default_rng(int(torch.randint(2**62, ())) if seed is None else seed)
+        self._empty()
+
+    def _empty(self) -> None:
+        self._draws = self._newest_version = 0
+        self._unread: dict[int, None] = {}  # Slots in the order of writing.
+        self._forget_all()
+
+    def _forget_all(self) -> None:
+        self._table = SumTable()  # An episode's priority stands at its first slot.
+        self._episode_at: dict[int, _Episode] = {}
+        self._of_version: dict[int, set[_Episode]] = {}
+
+    def add(self, index: int) -> None:
+        self.extend(torch.as_tensor(index))
+
+    def extend(self, index: Tensor) -> None:
+        for slot in torch.as_tensor(index).flatten().tolist():
+            if slot in self._episode_at:
+                self._forget(self._episode_at[slot])
+            self._unread.pop(slot, None)
+            self._unread[slot] = None
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
+        check_count("batch_size", batch_size)
+        if not len(storage):
+            raise RuntimeError("cannot draw a batch from an empty buffer")
+        fresh = self._read_fresh(storage)
+        useful = [episode for episode in fresh if episode.magnitude]
+        version = self._expire()
+        kept = useful if self.keep_fresh else []
+        for episode in [] if self.keep_fresh else useful:
+            self._remember(episode)
+        missing = batch_size - len(kept) if self._table.any() else 0
+        drawn = self._table.draw(missing, self._generator) if missing > 0 else []
+        episodes = kept + [self._episode_at[slot] for slot in drawn] or fresh
+        if not episodes:
+            raise RuntimeError(
+                "nothing to draw: no whole episode is fresh, and no earlier one may be replayed"
+            )
+        for episode in kept:
+            self._remember(episode)
+        self._draws += 1
+        if self.clear_every is not None and self._draws % self.clear_every == 0:
+            self._forget_all()
+
+        is_fresh = set(fresh)
+        rows = [(slot, one not in is_fresh, version - one.version) for one in episodes for slot in one.slots]
+        slots, replayed, age = torch.tensor(rows).T.contiguous()
+        return slots, {"replayed": replayed.bool(), "age": age}
+
+    def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
+        """Serves the buffer's `can_sample`."""
+        self._expire()
+        return len(self._unread) + len(self._episode_at)
+
+    def _expire(self) -> int:
+        """Forget the episodes that are too old, and return the current version."""
+        version = self._newest_version if self.policy_version is None else self.policy_version
+        if self.max_age is not None:
+            for old in [old for old in self._of_version if version - old > self.max_age]:
+                for episode in list(self._of_version[old]):
+                    self._forget(episode)
+        return version
+
+    def _read_fresh(self, storage: Storage) -> list[_Episode]:
+        """The whole episodes among the rows written since the last draw. Other rows wait for their rest."""
+        slots = list(self._unread)
+        rows = [storage.get(slot) for slot in slots]
+        fresh = [
+            self._describe(tuple(slots[i] for i in indices), [rows[i] for i in indices])
+            for indices in find_episodes(rows)
+            if is_whole([rows[i] for i in indices])
+        ]
+        for episode in fresh:
+            self._newest_version = max(self._newest_version, episode.version)
+            for slot in episode.slots:
+                del self._unread[slot]
+        return fresh
+
+    def _describe(self, slots: tuple[int, ...], rows: list[TensorDictBase]) -> _Episode:
+        if any(row.ndim for row in rows):
+            raise ValueError("SSRSampler needs one row in each slot: write 1-D batches, or use MCAdvantage")
+        advantages = torch.cat([read(row, self.advantage_key).flatten() for row in rows])
+        magnitude = float(advantages.abs().mean()) if len(advantages) else 0.0
+        if not math.isfinite(magnitude):
+            raise ValueError(f"a row's {self.advantage_key!r} is not finite")
+        if self.max_age is not None and read(rows[0], "policy_version", None) is None:
+            raise KeyError("max_age needs a 'policy_version' in each row")
+        return _Episode(slots, magnitude, min(int(read(row, "policy_version", 0)) for row in rows))
+
+    def _remember(self, episode: _Episode) -> None:
+        self._episode_at.update(dict.fromkeys(episode.slots, episode))
+        self._of_version.setdefault(episode.version, set()).add(episode)
+        # Bounded, so that a large alpha makes no priority 0 or infinite.
+        exponent = min(600.0, max(-600.0, self.alpha * math.log(episode.magnitude)))
+        self._table.set(episode.slots[0], math.exp(exponent))
+
+    def _forget(self, episode: _Episode) -> None:
+        for slot in episode.slots:
+            del self._episode_at[slot]
+        self._of_version[episode.version].remove(episode)
+        if not self._of_version[episode.version]:
+            del self._of_version[episode.version]
+        self._table.set(episode.slots[0], 0.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "episodes": sorted(astuple(episode) for episode in set(self._episode_at.values())),
+            "unread": list(self._unread),
+            "draws": self._draws,
+            "newest_version": self._newest_version,
+            "policy_version": self.policy_version,
+            "generator": json.dumps(self._generator.bit_generator.state),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        check_format("SSRSampler", state_dict, 1)
+        self._forget_all()
+        for slots, magnitude, version in state_dict["episodes"]:
+            self._remember(_Episode(tuple(slots), magnitude, version))
+        self._unread = dict.fromkeys(state_dict["unread"])
+        self._draws, self._newest_version = state_dict["draws"], state_dict["newest_version"]
+        self.policy_version = state_dict["policy_version"]
+        self._generator.bit_generator.state = json.loads(state_dict["generator"])
+
+    def dumps(self, path: str | Path) -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        (Path(path) / "sampler.json").write_text(json.dumps(self.state_dict()))
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(json.loads((Path(path) / "sampler.json").read_text()))

@@ -1,0 +1,148 @@
+"""Scores samples in processes of their own, which can be ended when a function never returns.
+
+A fresh interpreter needs no `__main__` guard in the user's script, copies none of the model's memory, and
+gives each function a main thread, where signal timeouts work.
+"""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+import cloudpickle
+
+from ._scorers import Outcome, Sample, Scorers
+
+
+class ScorerProcesses:
+    """Processes start at their first sample, and again after they were ended."""
+
+    def __init__(self, scorers: Scorers, timeout: float, count: int) -> None:
+        self._arguments = scorers, timeout, count
+        try:
+            payload = cloudpickle.dumps(scorers)
+        except Exception as error:
+            raise ValueError(
+                f"with a timeout, rewards run in other processes, but these cannot be sent there: {error}"
+            ) from error
+        self._workers = [_Worker(payload, timeout) for _ in range(count)]
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return ScorerProcesses, self._arguments
+
+    def score(self, samples: Sequence[Sample]) -> Generator[Outcome, None, None]:
+        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            idle.put(worker)
+
+        def score_one(sample: Sample) -> Outcome:
+            worker = idle.get()
+            try:
+                return worker.score(sample)
+            finally:
+                idle.put(worker)
+
+        threads = ThreadPoolExecutor(len(self._workers))
+        try:
+            yield from threads.map(score_one, samples)
+        except BaseException:
+            threads.shutdown(wait=False, cancel_futures=True)
+            self.close()
+            raise
+        finally:
+            threads.shutdown()
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+
+class _Worker:
+    def __init__(self, payload: bytes, timeout: float) -> None:
+        self._payload, self._timeout = payload, timeout
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def score(self, sample: Sample) -> Outcome:
+        process = self._process or self._start()
+        began = time.monotonic()
+        outcome = _exchange(process, sample)
+        if outcome is not None:
+            return outcome
+        self.stop()
+        if time.monotonic() - began >= self._timeout:
+            return Outcome(failure=f"scoring took longer than the timeout of {self._timeout:g} s")
+        return Outcome(failure=f"the scoring process died, with the exit code {process.returncode}")
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+        )
+        self._finalizer = weakref.finalize(self, _end, process)
+        if _exchange(process, (self._payload, self._timeout)) is None:
+            self.stop()
+            raise RuntimeError(
+                "the reward functions could not be loaded in another process: see its traceback"
+            )
+        return process
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process = None
+            self._finalizer()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    with contextlib.suppress(OSError), process:
+        pass
+
+
+def _send(stream: IO[bytes], message: object) -> None:
+    stream.write(pickle.dumps(message))
+    stream.flush()
+
+
+def _exchange(process: subprocess.Popen[bytes], message: object) -> Any:
+    """The process's answer, or None if it has ended."""
+    assert process.stdin is not None and process.stdout is not None
+    try:
+        _send(process.stdin, message)
+        return pickle.load(process.stdout)
+    except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        return None
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers, open(os.devnull, "r+") as null:
+        # What a function reads or prints must not get into the messages.
+        os.dup2(null.fileno(), 0)
+        os.dup2(2, 1)
+        payload, timeout = pickle.load(requests)
+        scorers = pickle.loads(payload)
+        _send(answers, True)
+        while requests.peek(1):
+            sample = pickle.load(requests)
+            # This watchdog needs neither the GIL nor a signal, and works even if the parent was killed.
+            faulthandler.dump_traceback_later(timeout, exit=True, file=null)
+            outcome = scorers(sample)
+            faulthandler.cancel_dump_traceback_later()
+            sys.stdout.flush()
+            _send(answers, outcome)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,193 @@
+"""An environment in which each step is one turn of the policy."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from tensordict import NonTensorData, TensorDict, TensorDictBase
+from torchrl.data import Categorical, Composite, NonTensor, Unbounded
+from torchrl.envs import EnvBase
+
+from .._checks import check_count, check_format
+from ..data._rows import RESPONSE, TEXT, is_stepped, read, rows_of, stack_rows
+from ..data.prompts import load_prompts
+from ._chat import ChatEncoder, Messages
+from ._schedule import Schedule
+
+Template = Callable[[Messages, Mapping[str, Any]], Messages]
+
+_OBJECTS = ("context", "messages", "prompt", "answer", "info")
+_INTEGERS = ("prompt_id", "group_id", "episode_id", "turn")
+
+
+@dataclass
+class _Group:
+    """The group whose episodes are being handed out."""
+
+    prompt_id: int
+    group_id: int
+    episodes_left: int
+    messages: Messages
+    context: tuple[int, ...]
+
+
+class LLMEnv(EnvBase):
+    """Gives each prompt `group_size` episodes. Its batch size is `prompts_per_batch * group_size`.
+
+    The observation `context` holds the ids to continue. An episode ends after one turn, unless a transform
+    makes it go on. The reward is 0 until a `Reward` transform adds to it. Prompts come up pass after pass,
+    without end.
+
+    Args:
+        prompts: what `load_prompts` returns, or anything that it takes.
+        tokenizer: its chat template is used. Without one, messages are joined by blank lines.
+        group_size: episodes for each prompt.
+        prompts_per_batch: prompts that a full reset starts.
+        shuffle: go through the prompts in a new order in each pass.
+        max_prompt_tokens: leave out longer prompts, measured with their templates. They are never cut.
+        seed: decides the order and the ids, so envs that write to one buffer need different seeds.
+            By default every env draws its own.
+
+    Attributes:
+        skipped_prompts: the indices of the prompts left out so far.
+    """
+
+    def __init__(
+        self,
+        prompts: Any,
+        tokenizer: Any,
+        *,
+        group_size: int = 1,
+        prompts_per_batch: int = 1,
+        shuffle: bool = True,
+        max_prompt_tokens: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        check_count("group_size", group_size)
+        check_count("prompts_per_batch", prompts_per_batch)
+        check_count("max_prompt_tokens", max_prompt_tokens, optional=True)
+        check_count("seed", seed, minimum=0, optional=True)
+        super().__init__(batch_size=(prompts_per_batch * group_size,))
+        self.prompts: Sequence[dict[str, Any]] = load_prompts(prompts)
+        self.tokenizer = tokenizer
+        self.group_size = group_size
+        self.max_prompt_tokens = max_prompt_tokens
+        self.skipped_prompts: set[int] = set()
+        self._encoder = ChatEncoder(tokenizer)
+        self._schedule = Schedule(len(self.prompts), shuffle, seed)
+        self._group: _Group | None = None
+        self._templates: list[Template] = []
+        self._make_specs()
+
+    def _make_specs(self) -> None:
+        shape = self.batch_size
+        examples = {"context": (0,), "messages": [], "prompt": "", "answer": None, "info": {}}
+        objects = {key: NonTensor(shape, example_data=examples[key]) for key in _OBJECTS}
+        integers = {key: Unbounded(shape, dtype=torch.long) for key in _INTEGERS}
+        self.observation_spec = Composite(**objects, **integers, shape=shape)
+        self.full_action_spec = Composite({TEXT: NonTensor(shape, example_data="text")}, shape=shape)
+        self.full_reward_spec = Composite(reward=Unbounded((*shape, 1, 1)), shape=shape)
+        flag = Categorical(2, (*shape, 1), dtype=torch.bool)
+        self.full_done_spec = Composite(
+            done=flag, terminated=flag.clone(), truncated=flag.clone(), shape=shape
+        )
+
+    def _apply_first(self, template: Template) -> None:
+        """Have the coming reset apply a template. Only the env can replace a prompt that gets too long."""
+        self._templates.insert(0, template)
+
+    def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        templates, self._templates = self._templates, []
+        wanted = None if tensordict is None else tensordict.get("_reset", None)
+        starts = [True] * self.batch_size[0] if wanted is None else wanted.flatten().tolist()
+        # TorchRL discards the rows that were not asked for, so they take no episode.
+        return stack_rows(self._start_episode(templates) if start else _blank_row() for start in starts)
+
+    def _start_episode(self, templates: list[Template]) -> TensorDictBase:
+        if self._group is None or not self._group.episodes_left:
+            self._group = self._start_group(templates)
+        group = self._group
+        group.episodes_left -= 1
+        record = self.prompts[group.prompt_id]
+        info = {key: value for key, value in record.items() if key not in ("prompt", "answer")}
+        messages = [dict(message) for message in group.messages]
+        objects = (group.context, messages, record["prompt"], record.get("answer"), info)
+        return _make_row(objects, (group.prompt_id, group.group_id, self._schedule.next_id(), 0))
+
+    def _start_group(self, templates: list[Template]) -> _Group:
+        too_long = set()
+        while len(too_long) < len(self.prompts):
+            index = self._schedule.next_prompt()
+            record = self.prompts[index]
+            messages = record["prompt"]
+            if isinstance(messages, str):
+                messages = [{"role": "user", "content": messages}]
+            for template in templates:
+                messages = template(messages, record)
+            context = self._encoder.encode(messages)
+            if self.max_prompt_tokens is None or len(context) <= self.max_prompt_tokens:
+                return _Group(index, self._schedule.next_id(), self.group_size, messages, context)
+            if not self.skipped_prompts:
+                warnings.warn(
+                    f"prompt {index} has {len(context)} tokens, over max_prompt_tokens="
+                    f"{self.max_prompt_tokens}: such prompts are left out, and counted in skipped_prompts",
+                    stacklevel=2,
+                )
+            too_long.add(index)
+            self.skipped_prompts.add(index)
+        raise ValueError(f"every prompt is longer than max_prompt_tokens={self.max_prompt_tokens}")
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return stack_rows(self._finish_turn(row) for row in rows_of(tensordict))
+
+    def _finish_turn(self, row: TensorDictBase) -> TensorDictBase:
+        context, messages, *source = (read(row, key) for key in _OBJECTS)
+        *ids, turn = (int(row.get(key)) for key in _INTEGERS)
+        cut_off = False
+        if is_stepped(row):
+            text, response = read(row, TEXT, None), read(row, RESPONSE, None)
+            if text is None and response is None:
+                raise KeyError(f"the policy wrote neither {RESPONSE!r} nor {TEXT!r}")
+            if text is None:
+                text = self.tokenizer.decode(response, skip_special_tokens=True)
+            context += self._encoder.encode_text(text) if response is None else tuple(response.tolist())
+            messages = [*messages, {"role": "assistant", "content": text}]
+            turn += 1
+            cut_off = read(row, "finish_reason", None) == "length"
+        result = _make_row((context, messages, *source), (*ids, turn), done=True, truncated=cut_off)
+        return result.set("reward", torch.zeros(1, 1))
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._schedule.restart(seed)
+        self._group = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the prompts, the ids given so far, and a group that is only partly handed out."""
+        return {
+            "format": 1,
+            "schedule": self._schedule.state(),
+            "group": None if self._group is None else asdict(self._group),
+            "skipped_prompts": sorted(self.skipped_prompts),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_format("LLMEnv", state, 1)
+        self._schedule.load(state["schedule"])
+        group = state["group"]
+        self._group = None if group is None else _Group(**{**group, "context": tuple(group["context"])})
+        self.skipped_prompts = set(state["skipped_prompts"])
+
+
+def _make_row(
+    objects: Sequence[Any], integers: Sequence[int], done: bool = False, truncated: bool = False
+) -> TensorDictBase:
+    entries = {key: NonTensorData(value) for key, value in zip(_OBJECTS, objects, strict=True)}
+    entries |= {key: torch.tensor(value) for key, value in zip(_INTEGERS, integers, strict=True)}
+    flags = {"done": done, "terminated": done and not truncated, "truncated": truncated}
+    return TensorDict(entries | {key: torch.tensor([value]) for key, value in flags.items()})
+
+
+def _blank_row() -> TensorDictBase:
+    return _make_row(((), [], "", None, {}), (0, 0, 0, 0))

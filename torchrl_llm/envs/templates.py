@@ -1,0 +1,80 @@
+"""Transforms that shape a prompt before the model sees it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.envs import Transform
+
+from ._chat import Messages
+from .llm_env import LLMEnv
+
+_PLACEHOLDER = re.compile(r"\{\{([^\W\d]\w*)\}\}|\{([^\W\d]\w*)\}")
+
+
+class PromptTemplate(Transform):
+    """Words the prompt's last user message, and puts a system prompt and examples before it.
+
+    Args:
+        template: `{prompt}` is the message's text, and `{name}` another of the prompt's columns.
+            `{{name}}` gives a literal `{name}`. All other braces are text, as in `\\boxed{}`.
+        system: used as it stands. A prompt's own system message follows it, after a blank line.
+        examples: `(question, response)` pairs, shown as earlier turns. Questions go through `template`.
+    """
+
+    def __init__(
+        self, template: str = "{prompt}", *, system: str | None = None, examples: Sequence[Sequence[str]] = ()
+    ) -> None:
+        super().__init__()
+        names = {match[2] for match in _PLACEHOLDER.finditer(template)} - {None}
+        if "answer" in names:
+            raise ValueError(
+                "{answer} would show the model the answer: write {{answer}} for those characters"
+            )
+        if not names:
+            raise ValueError(f"the template {template!r} has no placeholder, such as {{prompt}}")
+        if any(isinstance(pair, str | Mapping) or len(pair) != 2 for pair in examples):
+            raise ValueError("examples must be (question, response) pairs")
+        self.template, self.system, self.examples = template, system, list(examples)
+
+    def _reset_env_preprocess(self, tensordict: TensorDictBase) -> TensorDictBase:
+        env = self.container
+        while hasattr(env, "base_env"):
+            env = env.base_env
+        if not isinstance(env, LLMEnv):
+            raise TypeError(f"PromptTemplate goes on an LLMEnv, not on {type(env).__name__}")
+        # TorchRL calls this on the last transform first.
+        env._apply_first(self._shape)
+        return tensordict
+
+    def _shape(self, messages: Messages, columns: Mapping[str, Any]) -> Messages:
+        messages = [dict(message) for message in messages]
+        asked = [message for message in messages if message["role"] == "user"]
+        if asked:
+            asked[-1]["content"] = self._fill(asked[-1]["content"], columns)
+        elif self.template != "{prompt}":
+            raise ValueError("a prompt has no user message for the template to word")
+
+        own_system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None
+        parts = [part for part in (self.system, own_system) if part is not None]
+        opening = [{"role": "system", "content": "\n\n".join(parts)}] if parts else []
+        for question, response in self.examples:
+            opening.append({"role": "user", "content": self._fill(question, columns)})
+            opening.append({"role": "assistant", "content": response})
+        return opening + messages
+
+    def _fill(self, text: str, columns: Mapping[str, Any]) -> str:
+        values = {**columns, "prompt": text}
+
+        def substitute(match: re.Match[str]) -> str:
+            if match[1]:
+                return f"{{{match[1]}}}"
+            if match[2] not in values:
+                raise ValueError(
+                    f"the template has {match[0]}, but a prompt has only the columns {', '.join(values)}: "
+                    f"write {{{match[0]}}} for those characters"
+                )
+            return str(values[match[2]])
+
+        return _PLACEHOLDER.sub(substitute, self.template)

@@ -1,0 +1,113 @@
+"""Puts a layout of our own in place of a model's attention, through transformers' two interfaces.
+
+The model asks for a mask for each kind of layer, and states its rule (causal, a window, chunks) as a
+function of positions. We answer with a `Mask` that holds the rule and our layout. The model hands it to
+every attention call, also to those that activation checkpointing repeats during the backward pass.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+IMPLEMENTATION = "torchrl_llm"
+
+# Arguments that carry nothing beyond what the mask and the position ids say.
+_REDUNDANT_ARGUMENTS = {"position_ids", "cache_position", "sliding_window", "dropout", "logits_to_keep"}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How a layer turns products of queries and keys into attention weights."""
+
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+    def weights(self, products: Tensor, bias: Tensor) -> Tensor:
+        """[batch, heads, queries, keys] -> the same shape."""
+        scores = products.to(torch.promote_types(products.dtype, torch.float32)) * self.scale
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        scores = scores + bias
+        if self.sinks is None:
+            return scores.softmax(-1).to(products.dtype)
+        sinks = self.sinks.view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(products.dtype)
+
+
+class Layout(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: "Mask", scores: Scores) -> Tensor:
+        """[tokens, heads, width] each -> [tokens, heads, width]."""
+
+
+class Mask:
+    """One kind of layer's rule of which positions see which, for one forward pass."""
+
+    def __init__(self, layout: Layout, rule: Callable[..., Tensor]) -> None:
+        self.layout = layout
+        self._rule = rule
+        self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def bias(self, block: int, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+        """0 or -inf, [batch, 1, queries, keys], from positions [batch, queries] and [batch, keys].
+
+        A key past its query is hidden, which also serves for padding. Layers share a block's result.
+        """
+        if (block, dtype) not in self._biases:
+            queries, keys = queries[:, None, :, None], keys[:, None, None, :]
+            zero = queries.new_zeros(1, 1, 1, 1)
+            visible = (keys <= queries) & self._rule(zero, zero, queries, keys)
+            bias = torch.zeros_like(visible, dtype=dtype)
+            self._biases[block, dtype] = bias.masked_fill_(~visible, -torch.inf)
+        return self._biases[block, dtype]
+
+
+_layout: ContextVar[Layout] = ContextVar("layout")
+
+
+@contextmanager
+def use_layout(layout: Layout) -> Iterator[None]:
+    _register()
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+@functools.cache
+def _register() -> None:
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)
+
+
+def _make_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Mask:
+    return Mask(_layout.get(), mask_function)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    for name, argument in others.items():
+        if name not in _REDUNDANT_ARGUMENTS and argument is not None and not isinstance(argument, bool):
+            raise NotImplementedError(f"its attention takes {name!r}")
+    if not isinstance(attention_mask, Mask) or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
+        raise NotImplementedError("its attention builds its own mask or keys")
+    scores = Scores(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    return attention_mask.layout.attend(query, key, value, attention_mask, scores).unsqueeze(0), None

@@ -1,0 +1,44 @@
+"""What a short probe cannot see, read from the model's config."""
+
+from typing import Any
+
+import numpy as np
+
+
+def depends_on_packed_index(model: Any) -> bool:
+    """Llama 4 scales queries by their index in the input, not by their position, from 8,192 tokens on."""
+    return bool(getattr(model.config.get_text_config(), "attn_temperature_tuning", False))
+
+
+def _length_limit(config: Any) -> tuple[int, str] | None:
+    trained_length = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None)
+    if not rope:
+        has_limit = isinstance(trained_length, int) and trained_length > 0
+        return (trained_length, "the model has no positions past that") if has_limit else None  # type: ignore[return-value]
+    switches = []
+    for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
+        kind = parameters.get("rope_type", "")
+        if kind == "longrope" or "short_mscale" in parameters:
+            switches.append(parameters["original_max_position_embeddings"])
+        elif "dynamic" in kind:
+            switches.append(trained_length)
+    if switches:
+        return min(switches), "past that its RoPE scaling switches, which would change earlier tokens' scores"
+    return None
+
+
+def check_length(model: Any, length: int, what: str) -> None:
+    limit = _length_limit(model.config.get_text_config())
+    if limit is not None and length > limit[0]:
+        raise ValueError(f"{what} come to {length} tokens, but this model allows {limit[0]}: {limit[1]}")
+
+
+def check_ids(model: Any, ids: np.ndarray) -> None:
+    size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    outside = ids[(ids < 0) | (ids >= size)] if size else ids[ids < 0]
+    if len(outside):
+        raise ValueError(
+            f"token id {outside[0]} is outside the model's vocabulary of {size}: "
+            "rows must be unpadded, and made with this model's tokenizer"
+        )

@@ -1,0 +1,106 @@
+"""The decode loop: rows in flight, the choice of each token, and the rules for stopping."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._micro_batches import Budget
+from ._probe import Decoder
+
+
+@dataclass
+class Sample:
+    """A response in the making. It has its own random stream, so batching does not change it."""
+
+    stream: random.Random
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class StopRules:
+    tokenizer: Any
+    max_new_tokens: int
+    tokens: frozenset[int]
+    strings: tuple[str, ...]
+
+    def reason(self, response: list[int]) -> str | None:
+        if response[-1] in self.tokens:
+            return "stop_token"
+        if self.strings:
+            # A token holds at least one byte. One more, since decoding may strip a leading space.
+            tail = self.text(response[-max(len(string.encode()) for string in self.strings) - 1 :])
+            if any(string in tail for string in self.strings):
+                return "stop_string"
+        return "length" if len(response) >= self.max_new_tokens else None
+
+    def text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+Group = tuple[tuple[int, ...], list[Sample]]
+
+
+def plan_prefills(
+    groups: Sequence[Group], budget: Budget, new_tokens: int, together: bool
+) -> Iterator[tuple[list[Group], int]]:
+    """The groups that share each prefill, and how many of their rows may be in flight at once."""
+    start = 0
+    while start < len(groups):
+        end, rows, longest = start, 0, 0
+        while end < len(groups):
+            more_rows, longer = rows + len(groups[end][1]), max(longest, len(groups[end][0]))
+            fits = budget.allows(more_rows, (end - start + 1) * longer + more_rows * new_tokens)
+            if end > start and not (fits and together):
+                break
+            end, rows, longest = end + 1, more_rows, longer
+        while rows > 1 and not budget.allows(rows, (end - start) * longest + rows * new_tokens):
+            rows -= 1
+        yield list(groups[start:end]), rows
+        start = end
+
+
+def decode(decoder: Decoder, rows: Sequence[tuple[int, Sample]], temperature: float, stop: StopRules) -> None:
+    """Complete each sample, given with the index of its prompt in the decoder."""
+    logits = decoder.start([prompt for prompt, _ in rows])
+    running = [sample for _, sample in rows]
+    while True:
+        tokens, log_probs = choose(logits, temperature, [sample.stream.random() for sample in running])
+        for sample, token, log_prob in zip(running, tokens, log_probs, strict=True):
+            sample.tokens.append(token)
+            sample.log_probs.append(log_prob)
+            sample.finish_reason = stop.reason(sample.tokens)
+        kept = _fill_gaps([sample.finish_reason is None for sample in running])
+        if not kept:
+            return
+        running = [running[index] for index in kept]
+        logits = decoder.step(kept, [sample.tokens[-1] for sample in running])
+
+
+def choose(logits: Tensor, temperature: float, uniforms: list[float]) -> tuple[list[int], list[float]]:
+    """Each row's token, found by its uniform number in the cumulative distribution, and its log-prob."""
+    log_probs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+    if temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        # In fp32 the sum would stall near 1, and never reach the rare tokens. Apple's GPUs have no fp64.
+        probs = log_probs.exp().cpu() if logits.is_mps else log_probs.exp()
+        cumulative = probs.cumsum(-1, dtype=torch.float64)
+        thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, thresholds, right=True).to(logits.device)
+    chosen = log_probs.gather(1, tokens.clamp_max(logits.shape[1] - 1))
+    if not chosen.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite: its weights have diverged or overflow")
+    return tokens.squeeze(1).tolist(), chosen.squeeze(1).tolist()
+
+
+def _fill_gaps(running: list[bool]) -> list[int]:
+    """The running rows, with the last ones moved into the gaps, so that few caches are copied."""
+    count = sum(running)
+    movers = (index for index in range(count, len(running)) if running[index])
+    return [index if running[index] else next(movers) for index in range(count)]

@@ -1,0 +1,87 @@
+"""Scores token sequences in micro-batches, on the fastest path that is right for the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data._turn import Turn
+from ._head import Head
+from ._limits import check_ids, check_length
+from ._micro_batches import Budget, split
+from ._mode import borrowed
+from ._passes import PaddedPass, TreePass, input_device
+from ._probe import find_paths
+
+
+@dataclass(frozen=True)
+class Request:
+    """A sequence whose tokens from `start` on are to be scored."""
+
+    tokens: np.ndarray
+    start: int
+    temperature: float
+
+    @classmethod
+    def of(cls, turn: Turn) -> "Request":
+        # Greedy rows have the temperature 0, and carry the model's unscaled log-probs.
+        return cls(turn.tokens, turn.prompt_length, turn.temperature or 1.0)
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """The last token predicts nothing, and need not go through the model."""
+        return self.tokens[: max(1, len(self.tokens) - 1)]
+
+
+class Scorer:
+    """Scores requests with one model. Each result is [2, tokens]: log-probs, and entropies if asked for."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._paths = find_paths(model)
+
+    def micro_batches(self, requests: Sequence[Request], budget: Budget) -> list[list[int]]:
+        if requests:
+            check_ids(self._model, np.concatenate([request.tokens for request in requests]))
+            longest = max(len(request.tokens) for request in requests)
+            check_length(self._model, longest, "a row's prompt and response")
+        return split([request.inputs for request in requests], budget, self._paths.packed)
+
+    def score(self, requests: Sequence[Request], budget: Budget, entropy: bool = False) -> list[Tensor]:
+        results: dict[int, Tensor] = {}
+        for indices in self.micro_batches(requests, budget):
+            scores = self.score_at_once([requests[index] for index in indices], entropy)
+            results.update(zip(indices, scores, strict=True))
+        return [results[index] for index in range(len(requests))]
+
+    def score_at_once(self, requests: Sequence[Request], entropy: bool) -> list[Tensor]:
+        device = input_device(self._model)
+        counts = [len(request.tokens) - request.start for request in requests]
+        if not any(counts):
+            return [torch.zeros(2, 0, device=device) for _ in requests]
+        kind = TreePass if self._paths.packed else PaddedPass
+        forward = kind(self._model, [request.inputs for request in requests])
+
+        nodes = [
+            path[request.start - 1 : len(request.tokens) - 1]
+            for path, request in zip(forward.paths, requests, strict=True)
+        ]
+        targets = [request.tokens[request.start :] for request in requests]
+        temperatures, temperature_of_row = np.unique([r.temperature for r in requests], return_inverse=True)
+        wanted = np.stack([np.concatenate(nodes), np.concatenate(targets), temperature_of_row.repeat(counts)])
+        # Responses that begin alike ask the head the same question.
+        distinct, spread = np.unique(wanted, axis=1, return_inverse=True)
+        head = Head(self._model, self._paths.logit_map)
+
+        def read_scores(states: Tensor) -> Tensor:
+            node, target = torch.as_tensor(distinct[:2], device=states.device)
+            temperature = torch.as_tensor(
+                temperatures[distinct[2]], dtype=torch.float32, device=states.device
+            )
+            return head.score(states.index_select(0, node), target, temperature, entropy)
+
+        with borrowed(self._model, packed=self._paths.packed):
+            scores = forward.run(head, read_scores).to(device)
+        return list(scores.index_select(1, torch.as_tensor(spread.ravel(), device=device)).split(counts, 1))

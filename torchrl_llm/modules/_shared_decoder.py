@@ -1,0 +1,123 @@
+"""Decoding with each prompt's keys and values held once, however many rows continue it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ._attention import Layout, Mask, Scores
+from ._head import Head
+from ._passes import TreePass, input_device, run_layout
+from ._tree_attention import pad_with_last
+
+_FIRST_CAPACITY = 64
+
+
+class SharedPromptDecoder:
+    """Prefills its prompts as one prefix tree. Each `start` then begins a new set of rows on them."""
+
+    def __init__(self, model: nn.Module, head: Head, prompts: Sequence[np.ndarray]) -> None:
+        self._model, self._head, self._device = model, head, input_device(model)
+        prefill = TreePass(model, prompts)
+        nodes = torch.as_tensor(pad_with_last(prefill.paths), device=self._device)
+        prefill.layout = self._prompts = _Recorder(prefill.layout, nodes)
+        self._lengths = torch.tensor([len(prompt) for prompt in prompts], device=self._device)
+        self._first_logits = prefill.run(head, lambda states: head.logits(states[nodes[:, -1]]))
+
+    def start(self, prompt_of_row: list[int]) -> Tensor:
+        self._rows = _Continuations(self._prompts.layers, self._lengths, prompt_of_row)
+        return self._first_logits[prompt_of_row]
+
+    def step(self, kept: list[int], tokens: list[int]) -> Tensor:
+        positions = self._rows.advance(kept)
+        inputs = torch.tensor(tokens, device=self._device)
+        return run_layout(self._model, self._head, self._head.logits, self._rows, inputs, positions)
+
+
+class _Recorder:
+    """Keeps each attention call's keys and values, as [prompts, heads, length, width]."""
+
+    def __init__(self, layout: Layout, nodes: Tensor) -> None:
+        self._layout, self._nodes = layout, nodes
+        self.layers: list[list[Tensor]] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
+        self.layers.append([states[self._nodes].transpose(1, 2).contiguous() for states in (key, value)])
+        return self._layout.attend(query, key, value, mask, scores)
+
+
+class _Continuations:
+    """The layout of a decode step: one token a row, which attends to its prompt and to its row's past."""
+
+    def __init__(self, prompt_layers: list[list[Tensor]], lengths: Tensor, prompt_of_row: list[int]) -> None:
+        self._prompt_layers, self._lengths = prompt_layers, lengths
+        self._own_layers = [
+            [part.new_empty(len(prompt_of_row), part.shape[1], 0, part.shape[3]) for part in layer]
+            for layer in prompt_layers
+        ]
+        self._steps = self._capacity = 0
+        self._seat(prompt_of_row)
+
+    def _seat(self, prompt_of_row: list[int]) -> None:
+        """Place the rows in a [prompts, seats] grid, so that one product serves all rows of a prompt."""
+        taken = [0] * len(self._lengths)
+        seats = []
+        for prompt in prompt_of_row:
+            seats.append(taken[prompt])
+            taken[prompt] += 1
+        device = self._lengths.device
+        self._prompt_of_row = prompt_of_row
+        self._cell = torch.tensor(prompt_of_row, device=device), torch.tensor(seats, device=device)
+        self._row_at = torch.zeros(len(taken), max(taken), dtype=torch.long, device=device)
+        self._row_at[self._cell] = torch.arange(len(seats), device=device)
+
+    def advance(self, kept: list[int]) -> Tensor:
+        """Keep these rows, in this order, make room for one more token, and return its positions."""
+        if kept != list(range(len(self._prompt_of_row))):
+            self._keep(kept)
+        if self._steps == self._capacity:
+            self._grow(max(_FIRST_CAPACITY, self._capacity // 2))
+        self._steps += 1
+        self._layer = 0
+
+        lengths = self._lengths[self._cell[0], None]
+        own = lengths + torch.arange(self._steps, device=lengths.device)
+        prompt = torch.arange(self._prompt_layers[0][0].shape[2], device=lengths.device)
+        self._query_positions = own[:, -1:]
+        self._key_positions = torch.cat([prompt.where(prompt < lengths, own[:, -1:] + 1), own], 1)
+        return own[:, -1]
+
+    def _keep(self, kept: list[int]) -> None:
+        targets = [new for new, old in enumerate(kept) if new != old]
+        moves = torch.tensor([targets, [kept[new] for new in targets]], device=self._lengths.device).long()
+        for layer in self._own_layers:
+            for index, states in enumerate(layer):
+                states[moves[0], :, : self._steps] = states[moves[1], :, : self._steps]
+                layer[index] = states[: len(kept)]
+        self._seat([self._prompt_of_row[old] for old in kept])
+
+    def _grow(self, tokens: int) -> None:
+        self._capacity += tokens
+        for layer in self._own_layers:
+            layer[:] = [nn.functional.pad(states, (0, 0, 0, tokens)) for states in layer]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
+        prompt_keys, prompt_values = self._prompt_layers[self._layer]
+        own_keys, own_values = (states[:, :, : self._steps] for states in self._own_layers[self._layer])
+        self._layer += 1
+        own_keys[:, :, -1], own_values[:, :, -1] = key, value
+
+        rows, heads, _ = query.shape
+        query = query.unflatten(1, (key.shape[1], -1))
+        products = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
+        bias = mask.bias(0, self._query_positions, self._key_positions, query.dtype)
+        weights = scores.weights(products.view(rows, heads, 1, -1), bias).reshape(products.shape)
+        on_prompt, on_own = weights.split([prompt_keys.shape[2], self._steps], -1)
+        return (self._times_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)
+
+    def _times_prompt(self, of_rows: Tensor, of_prompts: Tensor) -> Tensor:
+        """[rows, key heads, group, n] times each row's prompt in [prompts, key heads, n, m]."""
+        grid = of_rows[self._row_at].transpose(1, 2)
+        product = (grid.flatten(2, 3) @ of_prompts).unflatten(2, grid.shape[2:4])
+        return product.transpose(1, 2)[self._cell]

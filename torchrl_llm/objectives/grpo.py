@@ -1,0 +1,221 @@
+"""The loss: an objective, an aggregation and optional terms, over any micro-batches."""
+
+import inspect
+from collections import ChainMap, Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, distributed, nn
+from torchrl.objectives import LossModule
+
+from .._checks import check_number
+from ..data._rows import rows_of, stack_rows
+from ..modules._micro_batches import Budget
+from ..modules._passes import input_device
+from ..modules._reference import Frozen, has_adapter
+from ..modules._scorer import Scorer
+from ._aggregation import Aggregation, find_aggregation
+from ._terms import Sums, Terms, Unit, sum_of_losses
+from ._training_rows import RESCORED, Keys, TrainingRow
+from ._units import make_units
+from .built_in import BUILT_IN
+from .correction import ImportanceCorrection
+from .objective import _bind
+
+
+class GRPOLoss(LossModule):
+    """A policy-gradient loss over rows with an `advantage`. Batching never changes its gradient.
+
+    `loss(batch)` returns differentiable `loss_*` terms and detached metrics. `loss.backward(batch)`
+    accumulates the gradient of their sum in bounded memory, and returns the same fields, detached.
+
+    Args:
+        model: a causal language model from transformers. Dropout is off while it scores.
+        objective: `"grpo"`, `"dapo"`, `"dr_grpo"`, `"gspo"`, `"cispo"`, `"sapo"`, a function, an `Objective`,
+            or `"file.py:function"`.
+        aggregation: `"episode_mean"`, `"token_mean"`, `"fixed_length"`, or a function from the episodes' token
+            counts to the weight of a token in each. By default, the objective's own.
+        fixed_length: the length of the `"fixed_length"` aggregation: 1,024 unless given.
+        kl_to_ref_coeff: the weight of the KL to the reference.
+        ref_model: scores rows that lack `("ref_log_probs", "response")`. For a PEFT model the default is the
+            model itself, with its adapter off.
+        kl_to_inference_coeff: the weight of the KL to the policy that sampled.
+        entropy_coeff: the weight of the entropy bonus.
+        likelihood_coeff: the weight of the mean negative log-likelihood under `("masks", "likelihood")`.
+        correction: an `ImportanceCorrection`, for rows from other weights or another engine.
+        micro_batch_size, micro_batch_tokens: the most rows and tokens in one training pass, as in
+            `compute_log_probs`.
+        forward_micro_batch_size, forward_micro_batch_tokens: the same for passes without gradients.
+            By default, those of the training pass.
+        process_group: ranks that each hold part of the batch. The ranks' losses then add up to the whole
+            batch's, and so do their gradients.
+        **options: the objective's own, such as `clip_low`, `clip_high` and `dual_clip`.
+
+    Attributes:
+        policy_version: if set, `log_prob_gap` counts only rows of this version. It never counts replayed ones.
+    """
+
+    _AcceptedKeys = Keys
+    default_keys = Keys
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        objective: str | Callable[..., Any] = "grpo",
+        aggregation: str | Aggregation | None = None,
+        fixed_length: int | None = None,
+        kl_to_ref_coeff: float = 0.0,
+        ref_model: nn.Module | None = None,
+        kl_to_inference_coeff: float = 0.0,
+        entropy_coeff: float = 0.0,
+        likelihood_coeff: float = 0.0,
+        correction: ImportanceCorrection | None = None,
+        micro_batch_size: int | None = None,
+        micro_batch_tokens: int | None = None,
+        forward_micro_batch_size: int | None = None,
+        forward_micro_batch_tokens: int | None = None,
+        process_group: "distributed.ProcessGroup | None" = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        bound = _bind(
+            objective, options, BUILT_IN, list(inspect.signature(GRPOLoss.__init__).parameters)[2:-1]
+        )
+        check_number("kl_to_ref_coeff", kl_to_ref_coeff)
+        check_number("kl_to_inference_coeff", kl_to_inference_coeff)
+        check_number("entropy_coeff", entropy_coeff)
+        check_number("likelihood_coeff", likelihood_coeff)
+        if ref_model is not None and not kl_to_ref_coeff:
+            raise ValueError("ref_model has no effect without a kl_to_ref_coeff")
+        if correction is not None and not isinstance(correction, ImportanceCorrection):
+            raise TypeError(f"correction must be an ImportanceCorrection, not {correction!r}")
+        self.model = model
+        self.policy_version: int | None = None
+        self._terms = Terms(
+            bound, correction, kl_to_ref_coeff, kl_to_inference_coeff, entropy_coeff, likelihood_coeff
+        )
+        self._aggregation = find_aggregation(
+            bound.aggregation if aggregation is None else aggregation, fixed_length
+        )
+        self._process_group = process_group
+        self._reference = None
+        if ref_model is not None or has_adapter(model):
+            self._reference = Frozen(model, adapter_off=True) if ref_model is None else Frozen(ref_model)
+        self._budget = self._forward_budget = Budget.of(micro_batch_size, micro_batch_tokens)
+        if forward_micro_batch_size is not None or forward_micro_batch_tokens is not None:
+            self._forward_budget = Budget.of(
+                forward_micro_batch_size, forward_micro_batch_tokens, "forward_micro_batch"
+            )
+
+        # A trial finds bad options before anything is sampled, and the names of the objective's metrics.
+        trial = torch.tensor([[-1.0, -2.0], [-1.5, -1.0], [1.0, 1.0]], device=input_device(model))
+        self._objective_metrics = list(self._terms.token_losses(*trial)[1])
+
+    @property
+    def in_keys(self) -> list[Any]:
+        keys = self.tensor_keys
+        return [keys.prompt, keys.response, keys.sample_log_prob, keys.advantage]
+
+    @property
+    def out_keys(self) -> list[str]:
+        return list(self._terms.report([], self._objective_metrics, 0, torch.zeros(())))
+
+    def _forward_value_estimator_keys(self, **keys: Any) -> None:
+        """`set_keys` requires this of every loss. There is no value estimator to tell."""
+
+    def prepare(self, batch: TensorDictBase) -> TensorDictBase:
+        """A copy of the batch with all that passes without gradients give: reference and proximal log-probs.
+
+        Call it once before several optimiser steps on one batch. The buffer's own rows are left as they are.
+        """
+        keys, rows = self.tensor_keys, self._read([row.copy() for row in rows_of(batch)])
+        scored = [row for unit in self._units(rows) for row in unit.rows]
+        of_learner = [row for row in scored if self._terms.correction or row.sampler is None]
+        log_probs = Frozen(self.model).log_probs([row.turn for row in of_learner], self._forward_budget)
+        for row, values in zip(of_learner, log_probs, strict=True):
+            if row.sampler is None:
+                row.turn.row.set(RESCORED, row.turn.padded_like_response(values))
+            if self._terms.correction:
+                row.turn.row.set(keys.proximal_log_probs, row.turn.padded_like_response(values))
+        for row in scored:
+            if row.reference is not None:
+                row.turn.row.set(keys.ref_log_probs, row.turn.padded_like_response(row.reference))
+        return stack_rows(row.turn.row for row in rows)
+
+    def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        rows = self._read(rows_of(batch))
+        units = self._units(rows)
+        scores = self._score([row for unit in units for row in unit.rows], self._budget)
+        parts = [
+            self._terms.sums(unit, [scores[row] for row in unit.rows], self.policy_version) for unit in units
+        ]
+        zero = torch.zeros((), device=input_device(self.model))
+        # Ties every parameter to the loss, so that one which no row reached gets a gradient of zeros.
+        zero = sum((parameter.flatten()[:0].sum().to(zero) for parameter in self._trained()), zero)
+        return self._report(parts, rows, zero)
+
+    @torch.enable_grad()
+    def backward(self, batch: TensorDictBase) -> TensorDictBase:
+        """Add the gradient of the summed `loss_*` terms to the model's, one micro-batch at a time."""
+        rows = self._read(rows_of(batch))
+        units = self._units(rows)
+        members = [(row, index) for index, unit in enumerate(units) for row in unit.rows]
+        scorer = Scorer(self.model)
+        requests = [row.request for row, _ in members]
+        micro_batches = [
+            [members[i] for i in chosen] for chosen in scorer.micro_batches(requests, self._budget)
+        ]
+
+        # Each pass differentiates its units by its own rows only, and takes their other rows as constants.
+        pieces = Counter(index for chosen in micro_batches for index in {index for _, index in chosen})
+        with torch.no_grad():
+            constants = self._score(
+                [row for row, index in members if pieces[index] > 1], self._forward_budget
+            )
+        parts: dict[int, Sums] = {}
+        for chosen in micro_batches:
+            live = scorer.score_at_once([row.request for row, _ in chosen], entropy=True)
+            scores = ChainMap({row: score for (row, _), score in zip(chosen, live, strict=True)}, constants)
+            losses = []
+            for index in dict.fromkeys(index for _, index in chosen):
+                unit = units[index]
+                sums = self._terms.sums(unit, [scores[row] for row in unit.rows], self.policy_version)
+                losses.append(sum_of_losses(sums))
+                parts[index] = {name: value.detach() for name, value in sums.items()}
+            if (total := torch.stack(losses).sum()).requires_grad:
+                total.backward()
+
+        for parameter in self._trained():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return self._report(list(parts.values()), rows, torch.zeros((), device=input_device(self.model)))
+
+    def _read(self, rows: Sequence[TensorDictBase]) -> list[TrainingRow]:
+        return [TrainingRow(row, self.tensor_keys, bool(self._terms.likelihood)) for row in rows]
+
+    def _units(self, rows: Sequence[TrainingRow]) -> list[Unit]:
+        """The units that need the model, with the reference's log-probs filled in."""
+        units = make_units(rows, self._aggregation, self._terms.needs_episodes, self._process_group)
+        if self._terms.kl_to_ref and (lacking := [row for row in rows if row.reference is None]):
+            if self._reference is None:
+                raise ValueError(
+                    f"kl_to_ref_coeff needs a ref_model, or {self.tensor_keys.ref_log_probs!r} in each row"
+                )
+            log_probs = self._reference.log_probs([row.turn for row in lacking], self._forward_budget)
+            for row, values in zip(lacking, log_probs, strict=True):
+                row.reference = values
+        return [unit for unit in units if self._terms.needs_model(unit)]
+
+    def _score(self, rows: Sequence[TrainingRow], budget: Budget) -> dict[TrainingRow, Tensor]:
+        scores = Scorer(self.model).score([row.request for row in rows], budget, entropy=True)
+        return dict(zip(rows, scores, strict=True))
+
+    def _trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def _report(self, parts: Sequence[Sums], rows: Sequence[TrainingRow], zero: Tensor) -> TensorDictBase:
+        tokens = sum(row.length for row in rows)
+        return TensorDict(self._terms.report(parts, self._objective_metrics, tokens, zero))

@@ -1,0 +1,1 @@
+"""Prompts with their scorers."""

@@ -1,0 +1,158 @@
+"""Builds a `Config` from a recipe or a YAML file, and Hydra's `key=value` overrides."""
+
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .._checks import nearest
+from ..data._files import read_text
+from ._validation import validate
+from .config import Config
+
+_RECIPES = Path(__file__).parent.parent / "recipes"
+_OPEN_SECTION = "loss.options"
+
+Setting = tuple[str, Any, str]
+"""A dotted key, its value, and where it was given."""
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
+
+
+def load_config(arguments: Sequence[str] = (), *, default: str | Path = "demo") -> Config:
+    """A checked config, from `[RECIPE | FILE.yaml] [key=value ...]`. Text is never interpolated."""
+    arguments = list(arguments)
+    source = arguments.pop(0) if arguments and "=" not in arguments[0] else str(default)
+    merged = OmegaConf.structured(Config)
+    for key, value, origin in [*_from_file(_locate(source, Path()), ()), *map(_from_argument, arguments)]:
+        _check_key(key, origin)
+        try:
+            OmegaConf.update(merged, key, _escaped(value), merge=False)
+        except OmegaConfBaseException as error:
+            raise ValueError(f"{origin}{key}: {str(error).splitlines()[0]}") from None
+    try:
+        config = typing.cast(Config, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise ValueError(str(error).splitlines()[0]) from None
+    validate(config)
+    return config
+
+
+def _key_types(schema: Any = Config, prefix: str = "") -> dict[str, Any]:
+    types = {}
+    for name, hint in typing.get_type_hints(schema).items():
+        types |= _key_types(hint, f"{prefix}{name}.") if is_dataclass(hint) else {prefix + name: hint}
+    return types
+
+
+_KEY_TYPES = _key_types()
+
+
+def _keys_under(section: str) -> list[str]:
+    return [key for key in _KEY_TYPES if key.startswith(f"{section}.")]
+
+
+def _check_key(key: str, origin: str) -> None:
+    if key in _KEY_TYPES or key.startswith(f"{_OPEN_SECTION}."):
+        return
+    if inner := _keys_under(key):
+        raise ValueError(f"{origin}{key!r} is a section: set one of {', '.join(inner)}")
+    # A right name in a wrong section is the likelier slip.
+    same_name = [known for known in _KEY_TYPES if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    raise ValueError(f"{origin}unknown key {key!r}; did you mean {nearest(key, same_name or _KEY_TYPES)!r}?")
+
+
+def _locate(source: str, folder: Path) -> Path:
+    if source in recipe_names():
+        return _RECIPES / f"{source}.yaml"
+    path = folder / Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.suffix in (".yaml", ".yml"):
+        raise FileNotFoundError(f"there is no file {path}")
+    raise ValueError(
+        f"{source!r} is not a YAML file, key=value, or one of the recipes {', '.join(recipe_names())}"
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML readers usually keep the last one in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 3e-4 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789"
+)
+
+
+def _from_file(path: Path, including: tuple[Path, ...]) -> Iterator[Setting]:
+    if path.resolve() in including:
+        raise ValueError(f"{path} includes itself through 'defaults'")
+    try:
+        content = yaml.load(read_text(path), _Loader) or {}
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise ValueError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {cause}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold keys with values, not a {type(content).__name__}")
+    bases = content.pop("defaults", [])
+    for base in bases if isinstance(bases, list) else [bases]:
+        if base != "_self_":
+            yield from _from_file(_locate(str(base), path.parent), (*including, path.resolve()))
+    yield from _flattened(content, "", f"{path}: ")
+
+
+def _flattened(section: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[Setting]:
+    for name, value in section.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and (key == _OPEN_SECTION or key not in _KEY_TYPES):
+            yield from _flattened(value, f"{key}.", origin)
+        elif value is not None or not _keys_under(key):
+            yield key, value, origin
+
+
+def _from_argument(argument: str) -> Setting:
+    key, equals, text = argument.lstrip("+").partition("=")
+    if not equals:
+        raise ValueError(f"expected key=value, not {argument!r}")
+    _check_key(key, "")
+    # Hydra's grammar refuses or splits much ordinary text, so text is taken as it stands unless it is quoted.
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]
+    if _KEY_TYPES.get(key) in (str, str | None) and text != "null" and not is_quoted:
+        return key, text, ""
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"value={text}"])
+    except HydraException:
+        raise ValueError(f"{key}: cannot read the value {text!r}; put text in a list in quotes") from None
+    if override.is_sweep_override():
+        raise ValueError(f"{key} takes one value, not {text!r}; a list is written [a,b]")
+    return key, override.value(), ""
+
+
+def _escaped(value: Any) -> Any:
+    """Keep OmegaConf from reading `${x}` as a reference."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return [_escaped(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,48 @@
+"""Shows a run's progress: a live bar in a terminal, and plain lines elsewhere."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from types import TracebackType
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelt out, so that text cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class Display:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
+        self._live = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
+        self._task = self._bar.add_task("starting", total=steps)
+        self._training_seconds = 0.0
+
+    def __enter__(self) -> "Display":
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+
+    def step(self, metrics: Mapping[str, float]) -> None:
+        step = int(metrics["step"])
+        self._training_seconds += metrics["seconds"]
+        left = timedelta(seconds=round(self._training_seconds / step * (self._steps - step)))
+        status = f"reward {metrics['reward']:.2f}  {metrics['tokens_per_second']:.0f} tokens/s  {left} left"
+        self._bar.update(self._task, completed=step, description=status)
+        if not self._live:
+            self.say(f"step {step}/{self._steps}  {status}")

@@ -1,0 +1,71 @@
+"""Refuses a config that cannot work, by its keys' names and before anything slow is loaded."""
+
+from dataclasses import asdict
+from operator import attrgetter
+from typing import Any
+
+from .._checks import check_choice, check_count, check_number
+from ..tasks.registry import get_task
+from ._run_folder import check_unused
+from .config import Config
+
+_COUNTS = (
+    "data.max_prompt_tokens scoring.workers rollout.prompts rollout.max_new_tokens rollout.micro_batch_size "
+    "rollout.micro_batch_tokens replay.capacity replay.clear_every loss.fixed_length train.steps train.epochs "
+    "train.updates_per_epoch train.micro_batch_size train.micro_batch_tokens train.forward_micro_batch_size "
+    "train.forward_micro_batch_tokens eval.prompts"
+)
+_COUNTS_FROM_ZERO = "seed advantage.max_refills replay.max_age eval.every"
+_POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm"
+_NOT_NEGATIVE = (
+    "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff train.lr "
+    "train.weight_decay"
+)
+
+
+def validate(config: Config) -> None:
+    def given(keys: str) -> list[tuple[str, Any]]:
+        return [(key, value) for key in keys.split() if (value := attrgetter(key)(config)) is not None]
+
+    for key, value in given(_COUNTS):
+        check_count(key, value)
+    for key, value in given(_COUNTS_FROM_ZERO):
+        check_count(key, value, minimum=0)
+    for key, value in given(_POSITIVE):
+        check_number(key, value, above=0)
+    for key, value in given(_NOT_NEGATIVE):
+        check_number(key, value)
+    get_task(config.task)
+    check_choice("mode", config.mode, ["sync"])
+    check_choice("rollout.backend", config.rollout.backend, ["transformers"])
+    _check_sizes(config)
+    _check_switches(config)
+    if config.run.dir is not None:
+        check_unused(config.run.dir)
+
+
+def _check_sizes(config: Config) -> None:
+    if config.rollout.group_size < 2:
+        raise ValueError("rollout.group_size must be at least 2: an advantage compares samples of one prompt")
+    episodes = config.rollout.prompts * config.rollout.group_size
+    if config.train.updates_per_epoch > episodes:
+        raise ValueError(f"train.updates_per_epoch is more than the {episodes} episodes of a batch")
+    # A refill can bring a whole rollout when just one episode is missing.
+    most = 2 * episodes if _drops(config) and config.advantage.max_refills else episodes
+    if config.replay.enabled and config.replay.capacity < most:
+        raise ValueError(f"replay.capacity must hold one step's {most} rows, not {config.replay.capacity}")
+
+
+def _drops(config: Config) -> bool:
+    return config.advantage.drop_flat_groups or config.advantage.drop_truncated
+
+
+def _check_switches(config: Config) -> None:
+    for key in ("replay", "loss.correction"):
+        section = attrgetter(key)(config)
+        defaults = asdict(type(section)())
+        changed = [name for name, value in asdict(section).items() if value != defaults[name]]
+        if changed and not section.enabled:
+            raise ValueError(f"{key}.{changed[0]} has no effect without {key}.enabled=true")
+    if config.advantage.max_refills != Config().advantage.max_refills and not _drops(config):
+        raise ValueError("advantage.max_refills has no effect without drop_flat_groups or drop_truncated")

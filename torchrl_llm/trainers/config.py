@@ -1,0 +1,126 @@
+"""The typed schema of a run. docs/config.md describes each key. This module loads without torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class ModelConfig:
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    device: str = "auto"
+
+
+@dataclass
+class DataConfig:
+    train: str | None = None
+    eval: str | None = None
+    max_prompt_tokens: int | None = None
+
+
+@dataclass
+class PromptConfig:
+    template: str | None = None
+    system: str | None = None
+
+
+@dataclass
+class ScoringConfig:
+    timeout: float | None = 60.0
+    workers: int = 1
+    length_penalty: list[int] | None = None
+    kl_coeff: float = 0.0
+
+
+@dataclass
+class RolloutConfig:
+    backend: str = "transformers"
+    prompts: int = 4
+    group_size: int = 8
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    stop: list[str] = field(default_factory=list)
+    micro_batch_size: int | None = None
+    micro_batch_tokens: int | None = None
+
+
+@dataclass
+class AdvantageConfig:
+    estimator: str = "zscore"
+    drop_flat_groups: bool = False
+    drop_truncated: bool = False
+    max_refills: int = 3
+
+
+@dataclass
+class ReplayConfig:
+    enabled: bool = False
+    capacity: int = 4096
+    alpha: float = 1.0
+    keep_fresh: bool = True
+    max_age: int | None = 8
+    clear_every: int | None = None
+
+
+@dataclass
+class CorrectionConfig:
+    enabled: bool = False
+    level: str = "token"
+    mode: str = "truncate"
+    low: float = 0.0
+    high: float = 2.0
+
+
+@dataclass
+class LossConfig:
+    objective: str = "grpo"
+    options: dict[str, Any] = field(default_factory=dict)
+    aggregation: str | None = None
+    fixed_length: int | None = None
+    kl_to_ref_coeff: float = 0.0
+    kl_to_inference_coeff: float = 0.0
+    entropy_coeff: float = 0.0
+    correction: CorrectionConfig = field(default_factory=CorrectionConfig)
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 100
+    lr: float = 1e-6
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+    epochs: int = 1
+    updates_per_epoch: int = 1
+    micro_batch_size: int | None = None
+    micro_batch_tokens: int | None = None
+    forward_micro_batch_size: int | None = None
+    forward_micro_batch_tokens: int | None = None
+
+
+@dataclass
+class EvalConfig:
+    every: int | None = None
+    prompts: int = 96
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+
+
+@dataclass
+class Config:
+    task: str = "demo"
+    reward: str | None = None
+    mode: str = "sync"
+    seed: int = 0
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    prompt: PromptConfig = field(default_factory=PromptConfig)
+    scoring: ScoringConfig = field(default_factory=ScoringConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    advantage: AdvantageConfig = field(default_factory=AdvantageConfig)
+    replay: ReplayConfig = field(default_factory=ReplayConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    run: RunConfig = field(default_factory=RunConfig)
