@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING
 from ._lazy import lazy_names
 
 if TYPE_CHECKING:
-    from .data.full_sequences import FullSequences as FullSequences
-    from .objectives.grpo import GRPOLoss as GRPOLoss
-    from .objectives.correction import ImportanceCorrection as ImportanceCorrection
-    from .envs.kl_reward import KLReward as KLReward
-    from .envs.llm_env import LLMEnv as LLMEnv
+    from .collectors.sync import SyncLLMCollector as SyncLLMCollector
     from .data.advantage import MCAdvantage as MCAdvantage
-    from .objectives.objective import Objective as Objective
-    from .envs.templates import PromptTemplate as PromptTemplate
-    from .envs.reward import Reward as Reward
+    from .data.full_sequences import FullSequences as FullSequences
+    from .data.prompts import load_prompts as load_prompts
     from .data.ssr_buffer import SSRReplayBuffer as SSRReplayBuffer
     from .data.ssr_sampler import SSRSampler as SSRSampler
-    from .collectors.sync import SyncLLMCollector as SyncLLMCollector
+    from .envs.kl_reward import KLReward as KLReward
+    from .envs.llm_env import LLMEnv as LLMEnv
+    from .envs.reward import Reward as Reward
+    from .envs.templates import PromptTemplate as PromptTemplate
     from .modules.policy import TransformersPolicy as TransformersPolicy
     from .modules.scoring import compute_log_probs as compute_log_probs
-    from .tasks.registry import get_task as get_task
-    from .data.prompts import load_prompts as load_prompts
+    from .objectives.correction import ImportanceCorrection as ImportanceCorrection
+    from .objectives.grpo import GRPOLoss as GRPOLoss
+    from .objectives.objective import Objective as Objective
     from .objectives.objective import policy_objective as policy_objective
+    from .tasks.registry import get_task as get_task
 
 _MODULES = {
     "FullSequences": "data.full_sequences",

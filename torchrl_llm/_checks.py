@@ -36,5 +36,5 @@ def nearest(word: str, candidates: Iterable[str]) -> str:
 def check_format(owner: str, state: Mapping[str, object], supported: int) -> None:
     if state.get("format") != supported:
         raise ValueError(
-            f"this {owner} state has format {state.get('format')!r}, but this release reads format {supported}"
+            f"this {owner} state has format {state.get('format')!r}, but this release reads {supported}"
         )

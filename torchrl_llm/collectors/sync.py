@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import nn
+from torchrl._utils import seed_generator
 from torchrl.collectors import BaseCollector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase, TransformedEnv
-from torchrl._utils import seed_generator
 
 from .._checks import check_count, check_format
 from ..data._rows import DONE, rows_of, stack_rows

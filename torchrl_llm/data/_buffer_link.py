@@ -22,7 +22,8 @@ def transforms_of(buffer: ReplayBuffer) -> Iterator[Any]:
     return buffer.transform.modules()
 
 
-def calling_buffer(transform: Any) -> ReplayBuffer | None:
+def calling_buffer(transform: Any) -> tuple[ReplayBuffer | None, TensorDictBase | None]:
+    """The buffer that is writing through this transform and, if it does so in `add`, what it was given."""
     frame = inspect.currentframe()
     for _ in range(_SEARCHED_FRAMES):
         if frame is None:
@@ -30,9 +31,9 @@ def calling_buffer(transform: Any) -> ReplayBuffer | None:
         if frame.f_code.co_name in ("add", "extend"):
             caller = frame.f_locals.get("self")
             if isinstance(caller, ReplayBuffer) and any(one is transform for one in transforms_of(caller)):
-                return caller
+                return caller, frame.f_locals["data"] if frame.f_code.co_name == "add" else None
         frame = frame.f_back
-    return None
+    return None, None
 
 
 def link(buffer: ReplayBuffer, transform: Any) -> None:

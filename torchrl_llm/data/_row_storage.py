@@ -13,15 +13,12 @@ from torchrl.data import ListStorage
 
 from .._checks import check_format
 from ._plain_rows import from_plain, to_plain
-from ._rows import rows_of
 
 
 class RowStorage(ListStorage):
-    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        # Copies, so that what the writer does to its batch later does not reach the stored rows.
-        if isinstance(data, TensorDictBase):
-            data = data.copy() if data.ndim == 0 else [row.copy() for row in rows_of(data)]
-        super().set(cursor, data, set_cursor=set_cursor)
+    def _set_item(self, cursor: int, data: TensorDictBase) -> None:
+        # A copy, so that what the writer does to its batch later does not reach the stored row.
+        super()._set_item(cursor, data.copy())
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": 1, "rows": [to_plain(row) for row in self._storage]}

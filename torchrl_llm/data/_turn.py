@@ -80,7 +80,7 @@ def _real_tokens(mask: Tensor | None, length: int) -> Tensor:
     places = mask.nonzero()
     if len(places) and places[-1] - places[0] >= len(places):
         raise ValueError(
-            f"a row's tokens don't add up: {ATTENTION_MASK!r} has gaps, as happens when the pad token is also "
-            "the stop token, so what the sampler saw is unknown"
+            f"a row's tokens don't add up: {ATTENTION_MASK!r} has gaps, as happens when the pad token is "
+            "also the stop token, so what the sampler saw is unknown"
         )
     return mask

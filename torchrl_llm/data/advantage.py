@@ -40,7 +40,8 @@ class _Group:
             self.source = source
         elif source is not None and source != self.source:
             raise ValueError(
-                f"group_id {group_id} is on two different prompts: envs that share a buffer need different seeds"
+                f"group_id {group_id} is on two different prompts: "
+                "envs that share a buffer need different seeds"
             )
         episode_id, turn = read(row, "episode_id", None), turn_of(row)
         key = ("row", len(self.episodes)) if episode_id is None else int(episode_id)
@@ -116,10 +117,13 @@ class MCAdvantage(Transform):
         return tensordict
 
     def _inv_call(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
-        buffer = calling_buffer(self)
+        buffer, added = calling_buffer(self)
         if buffer is not None:
             _check_capacity(buffer, self.grpo_size)
             link(buffer, self)
+            if added is not None:
+                buffer.add(added)  # The mended one, in place of the call that is under way.
+                return None
         if tensordict is None:
             return None
         with _lock:

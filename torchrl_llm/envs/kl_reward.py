@@ -55,7 +55,7 @@ class KLReward(Transform):
                 sampled.append((Turn(row), result))
         references = self._reference.log_probs([turn for turn, _ in sampled], self._budget)
         for (turn, result), reference in zip(sampled, references, strict=True):
-            kl = (turn.per_response_token(LOG_PROBS) - reference).sum().view(1, 1)
+            kl = (read(turn.row, LOG_PROBS) - reference).sum().view(1, 1)
             result.set(("reward_parts", "kl"), kl)
             result.set("reward", result.get("reward") - self.coeff * kl)
         return next_tensordict

@@ -83,7 +83,7 @@ class LLMEnv(EnvBase):
 
     def _make_specs(self) -> None:
         shape = self.batch_size
-        examples = {"context": (0,), "messages": [], "prompt": "", "answer": None, "info": {}}
+        examples: dict[str, Any] = {"context": (0,), "messages": [], "prompt": "", "answer": None, "info": {}}
         objects = {key: NonTensor(shape, example_data=examples[key]) for key in _OBJECTS}
         integers = {key: Unbounded(shape, dtype=torch.long) for key in _INTEGERS}
         self.observation_spec = Composite(**objects, **integers, shape=shape)
@@ -117,7 +117,7 @@ class LLMEnv(EnvBase):
         return _make_row(objects, (group.prompt_id, group.group_id, self._schedule.next_id(), 0))
 
     def _start_group(self, templates: list[Template]) -> _Group:
-        too_long = set()
+        too_long: set[int] = set()
         while len(too_long) < len(self.prompts):
             index = self._schedule.next_prompt()
             record = self.prompts[index]
@@ -183,7 +183,9 @@ class LLMEnv(EnvBase):
 def _make_row(
     objects: Sequence[Any], integers: Sequence[int], done: bool = False, truncated: bool = False
 ) -> TensorDictBase:
-    entries = {key: NonTensorData(value) for key, value in zip(_OBJECTS, objects, strict=True)}
+    entries: dict[str, Any] = {
+        key: NonTensorData(value) for key, value in zip(_OBJECTS, objects, strict=True)
+    }
     entries |= {key: torch.tensor(value) for key, value in zip(_INTEGERS, integers, strict=True)}
     flags = {"done": done, "terminated": done and not truncated, "truncated": truncated}
     return TensorDict(entries | {key: torch.tensor([value]) for key, value in flags.items()})

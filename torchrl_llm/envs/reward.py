@@ -52,7 +52,7 @@ class Reward(Transform):
         *,
         correct: Function | None = None,
         weights: Mapping[str, float] | None = None,
-        length_penalty: tuple[int, int] | None = None,
+        length_penalty: Sequence[int] | None = None,
         timeout: float | None = None,
         workers: int = 1,
     ) -> None:

@@ -157,7 +157,7 @@ def _context(row: TensorDictBase) -> tuple[int, ...]:
 
 
 def _stop_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    tokens = set()
+    tokens: set[int] = set()
     for source in (getattr(model, "generation_config", None) or model.config.get_text_config(), tokenizer):
         ids = getattr(source, "eos_token_id", None)
         tokens.update([ids] if isinstance(ids, int) else ids or [])

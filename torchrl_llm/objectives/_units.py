@@ -34,8 +34,8 @@ def make_units(
     for index, episode in enumerate(episodes):
         if whole_episodes and not is_whole([row.turn.row for row in episode]):
             raise ValueError(
-                f"the batch has only some turns of episode {int(episode[0].turn.row['episode_id'])}, but this "
-                "loss looks at whole episodes: draw whole ones, or declare the objective per_token=True"
+                f"the batch has only some turns of episode {int(episode[0].turn.row['episode_id'])}, but "
+                "this loss looks at whole episodes: draw whole ones, or declare the objective per_token=True"
             )
         parts = [episode] if whole_episodes else [[row] for row in episode]
         units += [Unit(part, weights[first + index], likelihood_weight) for part in parts]

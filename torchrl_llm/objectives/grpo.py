@@ -35,8 +35,8 @@ class GRPOLoss(LossModule):
         model: a causal language model from transformers. Dropout is off while it scores.
         objective: `"grpo"`, `"dapo"`, `"dr_grpo"`, `"gspo"`, `"cispo"`, `"sapo"`, a function, an `Objective`,
             or `"file.py:function"`.
-        aggregation: `"episode_mean"`, `"token_mean"`, `"fixed_length"`, or a function from the episodes' token
-            counts to the weight of a token in each. By default, the objective's own.
+        aggregation: `"episode_mean"`, `"token_mean"`, `"fixed_length"`, or a function from the episodes'
+            token counts to the weight of a token in each. By default, the objective's own.
         fixed_length: the length of the `"fixed_length"` aggregation: 1,024 unless given.
         kl_to_ref_coeff: the weight of the KL to the reference.
         ref_model: scores rows that lack `("ref_log_probs", "response")`. For a PEFT model the default is the
@@ -54,7 +54,7 @@ class GRPOLoss(LossModule):
         **options: the objective's own, such as `clip_low`, `clip_high` and `dual_clip`.
 
     Attributes:
-        policy_version: if set, `log_prob_gap` counts only rows of this version. It never counts replayed ones.
+        policy_version: if set, `log_prob_gap` counts only rows of this version, and never replayed ones.
     """
 
     _AcceptedKeys = Keys

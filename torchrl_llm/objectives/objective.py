@@ -72,7 +72,8 @@ def _bind(
         objective = built_in[objective]
     elif not callable(objective):
         raise ValueError(
-            f"the objective must be one of {', '.join(built_in)}, file.py:function or a function, not {objective!r}"
+            f"the objective must be one of {', '.join(built_in)}, file.py:function or a function, "
+            f"not {objective!r}"
         )
     name = getattr(objective, "__name__", type(objective).__name__)
     signature = inspect.signature(objective)
@@ -82,7 +83,8 @@ def _bind(
         for option in options.keys() - accepted:
             raise TypeError(
                 f"{option!r} is an option neither of GRPOLoss nor of the objective {name} "
-                f"({', '.join(accepted) or 'it has none'}); the nearest is {nearest(option, accepted + other_options)!r}"
+                f"({', '.join(accepted) or 'it has none'}); "
+                f"the nearest is {nearest(option, accepted + other_options)!r}"
             )
     try:
         signature.bind(*tensors, **options)

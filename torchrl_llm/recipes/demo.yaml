@@ -8,6 +8,6 @@ rollout:
   max_new_tokens: 16
 train:
   steps: 40
-  lr: 2.0e-5
+  lr: 1.0e-5
 eval:
   prompts: 96

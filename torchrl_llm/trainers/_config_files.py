@@ -49,7 +49,7 @@ def load_config(arguments: Sequence[str] = (), *, default: str | Path = "demo") 
 
 
 def _key_types(schema: Any = Config, prefix: str = "") -> dict[str, Any]:
-    types = {}
+    types: dict[str, Any] = {}
     for name, hint in typing.get_type_hints(schema).items():
         types |= _key_types(hint, f"{prefix}{name}.") if is_dataclass(hint) else {prefix + name: hint}
     return types

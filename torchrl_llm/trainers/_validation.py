@@ -11,15 +11,15 @@ from .config import Config
 
 _COUNTS = (
     "data.max_prompt_tokens scoring.workers rollout.prompts rollout.max_new_tokens rollout.micro_batch_size "
-    "rollout.micro_batch_tokens replay.capacity replay.clear_every loss.fixed_length train.steps train.epochs "
-    "train.updates_per_epoch train.micro_batch_size train.micro_batch_tokens train.forward_micro_batch_size "
-    "train.forward_micro_batch_tokens eval.prompts"
+    "rollout.micro_batch_tokens replay.capacity replay.clear_every loss.fixed_length train.steps "
+    "train.epochs train.updates_per_epoch train.micro_batch_size train.micro_batch_tokens "
+    "train.forward_micro_batch_size train.forward_micro_batch_tokens eval.prompts"
 )
 _COUNTS_FROM_ZERO = "seed advantage.max_refills replay.max_age eval.every"
 _POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm"
 _NOT_NEGATIVE = (
-    "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff train.lr "
-    "train.weight_decay"
+    "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff "
+    "train.lr train.weight_decay"
 )
 
 

@@ -33,7 +33,7 @@ def train(
     optimizer: torch.optim.Optimizer,
     eval_collector: SyncLLMCollector | None = None,
 ) -> Path:
-    """Train for `config.train.steps`, and return the run folder. A run that stops early still saves its model.
+    """Train for `config.train.steps`, and return the run folder. One that stops early still saves its model.
 
     Args:
         collector: yields the batches, which this loop writes to the buffer.
@@ -83,8 +83,9 @@ def train(
                 if empty_steps == _MOST_EMPTY_STEPS or (step == steps and not trained_steps):
                     raise RuntimeError(
                         f"every episode was dropped for {empty_steps} steps in a row: in the last, "
-                        f"{metrics['flat_share']:.0%} of groups were flat and {metrics['truncated_share']:.0%} of "
-                        "episodes truncated (see advantage.drop_flat_groups and advantage.drop_truncated)"
+                        f"{metrics['flat_share']:.0%} of groups were flat and "
+                        f"{metrics['truncated_share']:.0%} of episodes truncated "
+                        "(see advantage.drop_flat_groups and advantage.drop_truncated)"
                     )
         finally:
             if trained_steps:
@@ -137,8 +138,8 @@ def _evaluate(collector: SyncLLMCollector, step: int, folder: RunFolder, display
         else f"reward {metrics['eval/reward']:.3f}"
     )
     display.say(
-        f"{f'After step {step}' if step else 'Before training'}: {score} on {metrics['eval/prompts']} held-out "
-        f"prompts, {metrics['eval/truncated_share']:.0%} of responses cut off"
+        f"{f'After step {step}' if step else 'Before training'}: {score} on {metrics['eval/prompts']} "
+        f"held-out prompts, {metrics['eval/truncated_share']:.0%} of responses cut off"
     )
     for label, text in (("prompt:  ", result.prompt), ("response:", result.response)):
         display.say(f"  {label} {text[:_SHOWN_CHARACTERS]}{' [...]' * (len(text) > _SHOWN_CHARACTERS)}")

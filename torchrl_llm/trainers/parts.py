@@ -1,4 +1,4 @@
-"""From sections of a config to the parts of a run. A script can use some of these, and make the rest itself."""
+"""From sections of a config to the parts of a run. A script can use some, and make the rest itself."""
 
 import copy
 import json
@@ -138,12 +138,14 @@ def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
 def make_eval_collector(
     config: Config, model: nn.Module, tokenizer: Any, prompts: Prompts
 ) -> SyncLLMCollector | None:
-    """Answers every held-out prompt once a batch, greedily, without touching any generator of the training."""
+    """Answers every held-out prompt once a batch, greedily, without touching the training's generators."""
     if not prompts:
         return None
     limit = config.data.max_prompt_tokens
     env = LLMEnv(prompts, tokenizer, prompts_per_batch=len(prompts), shuffle=False, max_prompt_tokens=limit)
-    policy = TransformersPolicy(model, tokenizer, **policy_options(config) | {"temperature": 0})
+    options = policy_options(config)
+    options["temperature"] = 0
+    policy = TransformersPolicy(model, tokenizer, **options)
     return SyncLLMCollector(TransformedEnv(env, make_transforms(config)), policy)
 
 
@@ -153,9 +155,13 @@ def make_parts(config: Config) -> dict[str, Any]:
     advantage = MCAdvantage(config.rollout.group_size, **advantage_options(config))
     model, tokenizer = load_model(config)
     reference = make_reference(config, model)
-    sizes = {"group_size": config.rollout.group_size, "prompts_per_batch": config.rollout.prompts}
     env = LLMEnv(
-        prompts, tokenizer, **sizes, max_prompt_tokens=config.data.max_prompt_tokens, seed=config.seed
+        prompts,
+        tokenizer,
+        group_size=config.rollout.group_size,
+        prompts_per_batch=config.rollout.prompts,
+        max_prompt_tokens=config.data.max_prompt_tokens,
+        seed=config.seed,
     )
     policy = TransformersPolicy(model, tokenizer, **policy_options(config))
     lr, decay = config.train.lr, config.train.weight_decay

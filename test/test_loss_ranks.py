@@ -1,0 +1,43 @@
+"""Normalisers across real processes, which talk over loopback."""
+
+import os
+import random
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+from helpers import relative_error, stack, take_gradient, tiny_model
+from loss_cases import flat, make_episodes, total
+
+from torchrl_llm import GRPOLoss
+
+OPTIONS = [{"objective": "dapo", "likelihood_coeff": 0.5}, {"objective": "gspo", "kl_to_ref_coeff": 0.1}]
+CUTS = [0, 1]  # Rank 0 has no episode at all, or one of the five.
+
+
+def run_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    store = f"file://{folder}/store"
+    torch.distributed.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+    model, results = tiny_model(), []
+    episodes = make_episodes(model, random.Random(0), 5)
+    for options in OPTIONS:
+        for cut in CUTS:
+            loss = GRPOLoss(model, process_group=torch.distributed.group.WORLD, micro_batch_size=2, **options)
+            output = loss.backward(stack(flat(episodes[cut:] if rank else episodes[:cut])))
+            results.append((total(output), take_gradient(model)))
+    torch.save(results, folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def test_two_ranks_add_up_to_the_whole_batch_even_if_one_is_empty(model, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    results = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), strict=True)
+    batch = stack(flat(make_episodes(model, random.Random(0), 5)))
+    for options in OPTIONS:
+        expected, gradient = total(GRPOLoss(model, **options).backward(batch)), take_gradient(model)
+        for _ in CUTS:
+            first, second = next(results)
+            assert (first[0] + second[0]).item() == pytest.approx(expected.item(), rel=1e-5)
+            assert relative_error(first[1] + second[1], gradient) < 1e-5

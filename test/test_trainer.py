@@ -1,0 +1,210 @@
+import json
+import runpy
+import sys
+
+import pytest
+import torch
+from helpers import ROOT
+from loss_cases import OBJECTIVES
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from torchrl_llm.cli import main
+from torchrl_llm.trainers import load_config, parts, train
+from torchrl_llm.trainers._config_files import recipe_names
+from torchrl_llm.trainers._display import Display
+
+REWARDS = """
+def low(tokens):
+    return sum(token < 130 for token in tokens) / len(tokens)
+
+def rarely(tokens):
+    return tokens[0] % 6 == 0
+
+def constant():
+    return 1
+
+def broken():
+    raise KeyError("the cause")
+"""
+
+
+@pytest.fixture
+def arguments(tmp_path, model_folder):
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    lines = [json.dumps({"question": f"q{index}", "answer": str(index)}) for index in range(20)]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+
+    def make(changes="", name="run", reward="low", recipe="demo"):
+        base = "train.steps=3 train.lr=3e-3 rollout.group_size=4 rollout.max_new_tokens=4 eval.prompts=4"
+        paths = [
+            f"model.name={model_folder}",
+            f"data.train={tmp_path}/prompts.jsonl",
+            f"run.dir={tmp_path / name}",
+        ]
+        scoring = [f"reward={tmp_path}/rewards.py:{reward}", "scoring.timeout=null"]
+        return [recipe, *base.split(), *paths, *scoring, *changes.split()]
+
+    return make
+
+
+@pytest.fixture
+def run(arguments, tmp_path):
+    def go(changes="", name="run", **others):
+        assert main(["train", "--traceback", *arguments(changes, name, **others)]) == 0
+        return [line for line in metrics(tmp_path / name) if "reward" in line]
+
+    return go
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def same_weights(first, second):
+    first, second = (load_file(folder / "model.safetensors") for folder in (first, second))
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_run_leaves_its_folder_and_shows_its_progress(run, tmp_path, model_folder, capsys):
+    steps = run("scoring.timeout=30")
+    folder = tmp_path / "run"
+    assert {path.name for path in folder.iterdir()} == {"config.yaml", "run.json", "metrics.jsonl", "model"}
+    assert json.loads((folder / "run.json").read_text())["format"] == 1
+    assert [(line["step"], line["policy_age"]) for line in steps] == [(1, 0), (2, 0), (3, 0)]
+    assert all(line["log_prob_gap"] < 1e-5 and line["reward/low"] == line["reward"] for line in steps)
+    assert [line["step"] for line in metrics(folder) if "eval/accuracy" in line] == [0, 3]
+    model = AutoModelForCausalLM.from_pretrained(folder / "model")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert AutoTokenizer.from_pretrained(folder / "model").chat_template
+    assert not same_weights(folder / "model", model_folder)
+    shown = capsys.readouterr().out
+    assert all(
+        text in shown
+        for text in ("Before training: accuracy", "step 3/3  reward", "tokens/s", "left", "After step 3")
+    )
+    with pytest.raises(FileExistsError, match="never overwritten"):
+        run()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *(f"loss.objective={name}" for name in OBJECTIVES),
+        "replay.enabled=true loss.correction.enabled=true",
+        "train.epochs=2 train.updates_per_epoch=3 loss.kl_to_ref_coeff=0.01 scoring.kl_coeff=0.001",
+    ],
+)
+def test_a_tiny_model_learns(run, changes):
+    rewards = [line["reward"] for line in run(f"train.steps=35 train.lr=1e-2 eval.every=0 {changes}")]
+    assert sum(rewards[-3:]) / 3 > 0.85 > 0.65 > rewards[0]
+
+
+def test_a_seed_repeats_a_run_whatever_is_evaluated_in_between(run, tmp_path):
+    for name, changes in [("a", ""), ("b", "eval.every=1"), ("c", "seed=1")]:
+        run(changes, name)
+    assert [line["step"] for line in metrics(tmp_path / "b") if "eval/accuracy" in line] == [0, 1, 2, 3]
+    assert same_weights(tmp_path / "a/model", tmp_path / "b/model")
+    assert not same_weights(tmp_path / "a/model", tmp_path / "c/model")
+
+
+def test_unrelated_micro_batch_sizes_give_the_same_run(run):
+    common = "loss.kl_to_ref_coeff=0.1 loss.correction.enabled=true train.updates_per_epoch=2 train.lr=1e-4 "
+    sizes = "rollout.micro_batch_size=5 train.micro_batch_size=3 train.forward_micro_batch_tokens=70"
+    for plain, split in zip(run(common, "a"), run(common + sizes, "b"), strict=True):
+        assert plain["reward"] == split["reward"]
+        assert plain["grad_norm"] == pytest.approx(split["grad_norm"], rel=1e-3)
+
+
+def test_the_script_trains_exactly_as_the_command_does(run, arguments, tmp_path, monkeypatch):
+    changes = "replay.enabled=true loss.kl_to_ref_coeff=0.1 scoring.kl_coeff=0.01 train.weight_decay=0.1"
+    run(changes, "command")
+    monkeypatch.setattr(sys, "argv", ["grpo-sync.py", *arguments(changes, "script")])
+    runpy.run_path(str(ROOT / "sota-implementations/grpo/grpo-sync.py"), run_name="__main__")
+    assert same_weights(tmp_path / "command/model", tmp_path / "script/model")
+
+
+@pytest.mark.parametrize("recipe", recipe_names())
+def test_every_recipe_runs_with_a_tiny_model(run, recipe):
+    assert all(line["grad_norm"] > 0 for line in run(recipe=recipe))
+
+
+def test_every_epoch_trains_on_every_episode_once(arguments):
+    config = load_config(arguments("train.steps=1 train.epochs=2 train.updates_per_epoch=3"))
+    made, seen = parts.make_parts(config), []
+    backward = made["loss"].backward
+    made["loss"].backward = lambda batch: seen.append(batch["episode_id"].tolist()) or backward(batch)
+    line = metrics(train(config, **made))[1]
+    assert [len(part) for part in seen] == [5, 5, 6] * 2
+    assert len({*seen[0], *seen[1], *seen[2]}) == len({*seen[3], *seen[4], *seen[5]}) == 16
+    assert (line["updates"], made["collector"].policy_version) == (6, 1)
+    assert line["log_prob_gap"] < 1e-5 < line["kl_to_inference"]
+
+
+def test_dynamic_sampling_refills_the_batch_within_its_bound(run):
+    steps = run("advantage.drop_flat_groups=true advantage.max_refills=9", reward="rarely")
+    assert all(line["episodes"] >= 16 and line["scored_tokens"] > 3 * line["episodes"] for line in steps)
+    assert any(line["refills"] for line in steps)
+    bounded = run("advantage.drop_flat_groups=true advantage.max_refills=0", "bounded", reward="rarely")
+    assert all(line["refills"] == 0 and line["episodes"] == 16 * (1 - line["flat_share"]) for line in bounded)
+
+
+def test_replay_fills_the_place_of_flat_groups_and_says_so(run):
+    steps = run("replay.enabled=true replay.max_age=2 train.steps=6", reward="rarely")
+    assert all(line["episodes"] == 16 and line["replay/share"] == line["flat_share"] for line in steps[1:])
+    assert {1 <= line["replay/age"] <= 2 for line in steps[1:] if line["replay/share"]} == {True}
+    assert all(line["policy_age"] == 0 and line["log_prob_gap"] < 1e-5 for line in steps)
+
+
+@pytest.mark.parametrize("replay", ["false", "true"])
+def test_a_run_whose_groups_are_all_dropped_stops_with_the_cause(run, replay):
+    with pytest.raises(RuntimeError, match=r"10 steps in a row.*100% of groups were flat"):
+        run(
+            f"advantage.drop_flat_groups=true advantage.max_refills=0 train.steps=99 replay.enabled={replay}",
+            reward="constant",
+        )
+
+
+def test_all_flat_batches_change_nothing(run, tmp_path, model_folder):
+    assert all("log_prob_gap" not in line and line["grad_norm"] == 0 for line in run(reward="constant"))
+    assert same_weights(tmp_path / "run/model", model_folder)
+
+
+@pytest.mark.parametrize("changes", ["", "rollout.prompts=1 eval.every=0"])
+def test_a_reward_that_always_fails_stops_the_run_with_the_cause(arguments, capsys, changes):
+    assert main(["train", *arguments(changes, reward="broken")]) == 1
+    assert "'broken' raised KeyError: 'the cause'" in capsys.readouterr().err
+
+
+def test_an_interrupted_run_keeps_its_model(arguments, tmp_path, model_folder):
+    def interrupt():
+        if made["collector"].policy_version == 2:
+            raise KeyboardInterrupt
+
+    config = load_config(arguments())
+    made = parts.make_parts(config)
+    made["collector"].pre_collect_hook = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        train(config, **made)
+    assert not same_weights(tmp_path / "run/model", model_folder)
+
+
+def test_held_out_prompts_are_never_trained_on(arguments, tmp_path):
+    for changes in ("", f"data.eval={tmp_path}/prompts.jsonl"):
+        training, held_out = parts.load_splits(load_config(arguments(changes)))
+        assert (len(training), len(held_out)) == (16, 4)
+        assert not {prompt["prompt"] for prompt in training} & {prompt["prompt"] for prompt in held_out}
+
+
+def test_a_bf16_checkpoint_is_trained_in_fp32(model, tokenizer, tmp_path):
+    model.bfloat16().save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    weight = parts.load_model(load_config([f"model.name={tmp_path}"]))[0].model.norm.weight.data
+    for _ in range(100):
+        weight -= 1e-4
+    assert weight[0].item() == pytest.approx(0.99, abs=1e-4)
+
+
+def test_a_models_text_cannot_drive_the_terminal(capsys):
+    Display(1).say("[bold]a\x1b[2J\n:smile:")
+    assert capsys.readouterr().out == "[bold]a\\x1b[2J\\n:smile:\n"
