@@ -21,5 +21,5 @@ TASK = Task(
     weights={"format": 0.1},
     correct=correct,
     check=lambda prompt: reference_number(prompt.get("answer")),
-    template="{prompt}\n\nWork it out step by step, then give the number on a last line that starts with ####.",
+    template="{prompt}\n\nWork it out step by step, then give the number on a last line, after ####.",
 )

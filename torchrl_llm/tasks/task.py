@@ -16,6 +16,7 @@ class Task:
     Attributes:
         sources: for `"train"` and `"eval"`, what `load_prompts` takes, or a function that returns it.
         check: raises a ValueError for a prompt that this task cannot score.
+        details: further verdicts by name, for `torchrl-llm score`. It takes what a reward function takes.
     """
 
     sources: Mapping[str, Any]
@@ -23,6 +24,7 @@ class Task:
     correct: Callable[..., bool]
     check: Callable[[Mapping[str, Any]], object]
     weights: Mapping[str, float] = field(default_factory=dict)
+    details: Callable[..., Mapping[str, Any]] | None = None
     system: str | None = None
     template: str = "{prompt}"
 
