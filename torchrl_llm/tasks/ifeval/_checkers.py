@@ -118,8 +118,8 @@ def _capital_word_count(text: str, capital_relation: Relation, capital_frequency
 
 
 def _is_capital_english(text: str) -> bool:
-    # Of a word in capitals, langdetect reads little more than the first letter.
-    return text.isupper() and is_written_in(text.lower(), "en")
+    # langdetect often misses English in capitals, so it gets a second look in lower case.
+    return text.isupper() and (is_written_in(text, "en") or is_written_in(text.lower(), "en"))
 
 
 def _is_lowercase_english(text: str) -> bool:
