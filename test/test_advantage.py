@@ -196,3 +196,29 @@ def test_a_bad_estimator_is_refused():
         MCAdvantage(2, estimator="z")
     with pytest.raises(ValueError, match="one finite advantage each"):
         estimate(group([1, 1]), 2, estimator=lambda returns: returns / returns.std())
+
+
+def test_emptying_a_restored_buffer_drops_the_restored_half_group(make_buffer):
+    buffer, restored = make_buffer(MCAdvantage(2)), make_buffer(transform := MCAdvantage(2))
+    buffer.extend(stack(group([1])))
+    restored.load_state_dict(buffer.state_dict())
+    assert transform.held_rows == 1
+    restored.empty()
+    assert transform.held_rows == 0
+
+
+def test_two_prompts_under_one_id_are_found_without_turn_numbers():
+    rows = [row([3 + episode], [4], reward=0, group_id=0, episode_id=episode) for episode in range(2)]
+    with pytest.raises(ValueError, match="two different prompts"):
+        estimate(rows, 2)
+
+
+def test_calling_it_like_a_module_says_what_to_do():
+    with pytest.raises(ValueError, match=r"inv\(batch\)"):
+        MCAdvantage(2)(stack(group([1, 0])))
+
+
+def test_a_plain_list_of_rows_is_taken():
+    buffer = BUFFERS["list"](MCAdvantage(2, estimator="centered"))
+    buffer.extend(group([1, 0]))
+    assert advantages(buffer[:]) == [0.5, -0.5]

@@ -97,3 +97,9 @@ def test_set_seed_decides_prompts_and_samples(model, tokenizer):
         return summary(collector.next())
 
     assert first_batch(1) == first_batch(1) != first_batch(2)
+
+
+def test_a_copy_of_a_running_collector_goes_on_alike(model, tokenizer):
+    collector = make_collector(model, tokenizer)
+    collector.next()
+    assert summary(copy.deepcopy(collector).next()) == summary(collector.next())

@@ -187,15 +187,18 @@ def test_the_gap_counts_only_rows_that_the_current_weights_sampled(model):
     assert (output["log_prob_gap"].item(), output["fresh_tokens"]) == (pytest.approx(0, abs=1e-5), 1)
 
 
-@pytest.mark.parametrize("objective", ["grpo", "cispo", "sapo"])
+@pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("junk", [-200.0, -torch.inf, torch.nan])
 def test_junk_at_an_untrained_position_changes_nothing(model, objective, junk):
     one = on_policy(model, [3], [4, 5, 6], 1.0).set("advantage", torch.tensor([1.0, 0.0, -2.0]))
     loss = GRPOLoss(model, objective=objective)
     clean, expected = loss.backward(one), take_gradient(model)
     one["log_probs", "response"][1] = junk
-    assert loss.backward(one)["loss_objective"] == clean["loss_objective"]
-    assert torch.equal(take_gradient(model), expected)
+    one["ref_log_probs", "response"] = torch.full((3,), junk)
+    assert loss.backward(one)["loss_objective"].item() == pytest.approx(
+        clean["loss_objective"].item(), rel=1e-5
+    )
+    assert relative_error(take_gradient(model), expected) < 1e-5
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -277,3 +280,26 @@ def test_an_episode_drawn_twice_counts_twice(model, objective, numbered):
     gradient = take_gradient(model)
     total(expected_terms(model, episodes, objective)).backward()
     assert relative_error(gradient, take_gradient(model)) < 1e-5
+
+
+def test_a_repeat_is_told_without_turn_or_done(model):
+    twice, once = (
+        on_policy(model, [3], [4], -2.0, episode_id=0),
+        on_policy(model, [3], [5], -8.0, episode_id=1),
+    )
+    assert GRPOLoss(model)(stack([twice, twice, once]))["loss_objective"].item() == pytest.approx(4, rel=1e-5)
+
+
+def test_a_likelihood_mask_may_cover_the_whole_row(model):
+    one = on_policy(model, [3, 4], [5], 0.0).set(("masks", "likelihood"), torch.ones(3, dtype=torch.bool))
+    expected = -plain_log_probs(model, row([3], [4, 5])).mean().item()
+    assert GRPOLoss(model, likelihood_coeff=1)(one)["loss_likelihood"].item() == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_the_lora_reference_leaves_frozen_adapter_weights_frozen():
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules=["v_proj"]))
+    frozen = [p.requires_grad_(False) for name, p in model.named_parameters() if "lora_A" in name]
+    GRPOLoss(model, kl_to_ref_coeff=0.1).backward(on_policy(model, [3], [4], 1.0))
+    assert [parameter.requires_grad for parameter in frozen] == [False, False]

@@ -137,3 +137,12 @@ def test_bad_rows_are_refused_before_any_gradient(model, bad, cause):
     with pytest.raises((KeyError, ValueError), match=cause):
         GRPOLoss(model, kl_to_ref_coeff=0.1).backward(stack([bad]))
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_model_that_could_not_learn_is_reported(model, episodes):
+    with pytest.warns(UserWarning, match="updates round away"):
+        GRPOLoss(model.bfloat16())
+    with pytest.raises(ValueError, match="no parameter"):
+        GRPOLoss(model.requires_grad_(False)).backward(stack(flat(episodes)))
+    with pytest.raises(TypeError, match="not Sequential"):
+        GRPOLoss(torch.nn.Sequential(model))

@@ -9,11 +9,26 @@ import pytest
 import torch
 from helpers import relative_error, stack, take_gradient, tiny_model
 from loss_cases import flat, make_episodes, total
+from torch.distributed import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from torchrl_llm import GRPOLoss
 
 OPTIONS = [{"objective": "dapo", "likelihood_coeff": 0.5}, {"objective": "gspo", "kl_to_ref_coeff": 0.1}]
 CUTS = [0, 1]  # Rank 0 has no episode at all, or one of the five.
+
+
+def check_sharding(batch):
+    """Both ranks have the whole batch here, so FSDP's mean over ranks is the whole gradient."""
+    GRPOLoss(plain := tiny_model(tie_word_embeddings=False)).backward(batch)
+    expected = take_gradient(plain)
+    for parts in ("", "layers", "layers and head"):
+        model = tiny_model(tie_word_embeddings=False)
+        for module in [*model.model.layers] * bool(parts) + [model.lm_head] * ("head" in parts) + [model]:
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+        GRPOLoss(model, micro_batch_size=4).backward(batch)
+        gradient = torch.cat([parameter.grad.full_tensor().flatten() for parameter in model.parameters()])
+        assert relative_error(gradient, expected) < 1e-5, parts
 
 
 def run_rank(rank, folder):
@@ -28,10 +43,11 @@ def run_rank(rank, folder):
             output = loss.backward(stack(flat(episodes[cut:] if rank else episodes[:cut])))
             results.append((total(output), take_gradient(model)))
     torch.save(results, folder / f"{rank}.pt")
+    check_sharding(stack(flat(episodes)))
     torch.distributed.destroy_process_group()
 
 
-def test_two_ranks_add_up_to_the_whole_batch_even_if_one_is_empty(model, tmp_path):
+def test_two_ranks_give_the_whole_gradient_also_if_one_is_empty_or_both_are_sharded(model, tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
     results = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), strict=True)
     batch = stack(flat(make_episodes(model, random.Random(0), 5)))

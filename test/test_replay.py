@@ -142,6 +142,9 @@ def test_an_episode_that_lost_a_row_to_the_capacity_is_never_drawn(draw_between)
 
 
 def test_an_episode_waits_for_its_last_turn():
+    lone = SSRReplayBuffer(10)
+    lone.add(episodes([1], turns=lambda _: 2)[0])
+    assert not lone.can_sample(1)
     buffer, rows = filled([1]), episodes([1], first_id=1, turns=lambda _: 2)
     buffer.add(rows[0])
     assert ids(buffer.sample(2)) == [0, 0]

@@ -1,8 +1,10 @@
+import asyncio
 import math
 import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from helpers import plain_log_probs, tiny_model
 from peft import LoraConfig, get_peft_model
 from torchrl.envs import Compose, TransformedEnv
 
-from torchrl_llm import KLReward, LLMEnv, Reward, TransformersPolicy
+from torchrl_llm import KLReward, LLMEnv, Reward, TransformersPolicy, get_task
 
 
 @pytest.fixture
@@ -181,3 +183,71 @@ def test_the_kl_reward_is_the_summed_log_ratio(tokenizer, lora):
         assert abs(kl) > 0.01
         assert float(row["next", "reward_parts", "kl"]) == pytest.approx(kl, abs=1e-4)
         assert float(row["next", "reward"]) == pytest.approx(1 - 0.1 * kl, abs=1e-4)
+
+
+def trl_style(prompts, completions, completion_ids, solution, level, **others):
+    assert (
+        prompts
+        == ["q"] * len(completions)
+        == [prompt for prompt, _ in zip(prompts, completion_ids, strict=True)]
+    )
+    return [
+        None if n == 2 else float(text == right)
+        for text, right, n in zip(completions, solution, level, strict=True)
+    ]
+
+
+def trl_style_for_chats(completions, **others):
+    return [float(completion[0]["content"] == "7") for completion in completions]
+
+
+async def trl_style_async(completions, answer, **others):
+    return [
+        float(completion[-1]["content"] == right)
+        for completion, right in zip(completions, answer, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 30, "workers": 2}])
+def test_trl_functions_work_unchanged(score, options):
+    result = score(Reward([trl_style, trl_style_for_chats, trl_style_async], **options), ["7", "8", "7"])
+    assert values(result["reward_parts", "trl_style"]) == [1, 0, None]
+    assert values(result["reward"]) == [3, 0, 2]
+
+
+def test_a_trl_function_gets_the_whole_batch_and_fails_only_for_the_sample_at_fault(score):
+    sizes = []
+
+    def reciprocal(completions):
+        sizes.append(len(completions))
+        return [1 / int(text) for text in completions]
+
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert values(score(Reward(reciprocal), ["1", "0", "2"])["reward"]) == [1, None, 0.5]
+    assert sizes == [3, 1, 1, 1]
+
+
+def test_async_functions_run_at_once_under_the_timeout(score):
+    arrived = []
+
+    async def meet(level):
+        arrived.append(level)
+        while len(arrived) < 4 or level == 3:
+            await asyncio.sleep(0.01)
+        return level
+
+    with pytest.warns(UserWarning, match="timeout of 1 s"):
+        assert values(score(Reward(meet, timeout=1), ["x"] * 4)["reward"]) == [0, 1, 2, None]
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_math_verify_scores_the_same_from_any_thread(score, timeout):
+    def run():
+        return values(
+            score(
+                Reward(get_task("math").correct, timeout=timeout), ["\\boxed{\\frac{14}{2}}", "\\boxed{8}"]
+            )["reward"]
+        )
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(run).result() == [1, 0]

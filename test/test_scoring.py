@@ -235,6 +235,7 @@ def test_the_model_works_as_before_afterwards(model, tmp_path):
     ("name", "settings", "cause"),
     [
         ("gpt2", {"n_positions": 32}, "no positions"),
+        ("doge", {"keep_window_size": 32}, "later tokens"),
         (
             "llama",
             {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
@@ -286,3 +287,44 @@ def test_bad_rows_are_refused_with_the_cause(model, bad, cause):
 def test_a_model_that_is_not_causal_is_refused():
     with pytest.raises(ValueError, match="causal"):
         compute_log_probs(tiny_model("bert"), row([3], [4]))
+
+
+def test_long_prompts_and_long_episodes_stay_shared_by_default(model):
+    counter, tokens = TokenCounter(model), [random.Random(index).randrange(3, 260) for index in range(2400)]
+    with torch.no_grad():
+        compute_log_probs(model, stack(groups(1, size=8, prompt=1800, response=128)))
+        turns = stack(row(tokens[: end - 50], tokens[end - 50 : end]) for end in range(100, 2401, 100))
+        compute_log_probs(model, turns, micro_batch_tokens=500)
+    assert counter.passes == [1800 + 8 * 127, 2399]
+
+
+def saved_for_backward(model, rows, **limits):
+    find_paths(model)
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
+        compute_log_probs(model, stack(rows), **limits)
+    return list(saved.values())
+
+
+def test_many_branches_on_a_long_prompt_keep_no_copies_of_its_keys(model):
+    few, many = groups(1, size=2, prompt=300, response=65), groups(1, size=64, prompt=300, response=3)
+    sizes = [sum(tensor.numel() for tensor in saved_for_backward(model, rows)) for rows in (few, many)]
+    assert sizes[1] < 1.1 * sizes[0]
+    assert_scorer_is_exact(model, many[:12])
+
+
+def test_a_bf16_head_is_not_kept_in_fp32_for_each_micro_batch():
+    saved = saved_for_backward(tiny_model().bfloat16(), groups(2), micro_batch_size=1)
+    assert [tensor.dtype for tensor in saved if tensor.shape == (260, 32)] == [torch.bfloat16]
+
+
+def test_a_hook_that_is_added_to_the_head_later_counts(model):
+    find_paths(model)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + torch.arange(260) / 100)
+    assert_scorer_is_exact(model, groups(1))
+
+
+def test_adapters_that_a_probe_cannot_judge_are_refused(model):
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], alora_invocation_tokens=[7, 8])
+    with pytest.raises(ValueError, match="certain tokens switch on"):
+        compute_log_probs(get_peft_model(model, config), row([3], [4]))

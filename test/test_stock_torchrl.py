@@ -23,7 +23,15 @@ from torchrl.modules.llm import TransformersWrapper
 from torchrl.objectives.llm import GRPOLoss as StockLoss
 from torchrl.trainers import Trainer
 
-from torchrl_llm import FullSequences, GRPOLoss, LLMEnv, MCAdvantage, SyncLLMCollector, TransformersPolicy
+from torchrl_llm import (
+    FullSequences,
+    GRPOLoss,
+    ImportanceCorrection,
+    LLMEnv,
+    MCAdvantage,
+    SyncLLMCollector,
+    TransformersPolicy,
+)
 
 
 def make_policy(model, tokenizer):
@@ -63,7 +71,8 @@ def test_stock_collectors_drive_the_env_and_the_policy(kind, model, tokenizer):
     for row in rows:
         assert row["context"] == tuple(row["tokens", "prompt"].tolist())
         assert row["messages"][1]["content"] == row["prompt"] == f"q{int(row['prompt_id'])}"
-        assert row["next", "messages"][-1]["content"] == row["text", "response"]
+        begun = row["messages"][-1]["content"] if row["turn"] else ""
+        assert row["next", "messages"][-1]["content"] == begun + row["text", "response"]
     assert_sampler_is_exact(model, stack(rows))
 
 
@@ -197,3 +206,28 @@ def test_rollouts_that_lost_their_stop_tokens_as_padding_are_refused(model, toke
     rollout["advantage"] = torch.ones(1, 1, 1)
     with pytest.raises(ValueError, match="tokens don't add up"):
         GRPOLoss(model)(rollout)
+
+
+def test_a_resumed_stock_collector_repeats_no_id(model, tokenizer):
+    first, resumed = (
+        stock_collector("Collector", make_env(tokenizer), make_policy(model, tokenizer), 6, 9) for _ in "ab"
+    )
+    before = {int(one) for _ in range(3) for one in first.next()["episode_id"].flatten()}
+    resumed.load_state_dict(first.state_dict())
+    resumed.reset()
+    assert not before & set(resumed.next()["episode_id"].flatten().tolist())
+
+
+def test_prepared_rows_can_be_padded_and_padded_again(model, tokenizer):
+    loss = GRPOLoss(model, correction=ImportanceCorrection())
+    batch = loss.prepare(
+        MCAdvantage(3).inv(SyncLLMCollector(make_env(tokenizer), make_policy(model, tokenizer)).next())
+    )
+    loss.backward(batch)
+    expected = take_gradient(model)
+    padded = FullSequences(prompt_width=50, response_width=7)(FullSequences()(batch))
+    assert padded["tokens", "full"].shape == (6, 57)
+    loss.backward(padded)
+    assert relative_error(take_gradient(model), expected) < 1e-5
+    with pytest.raises(ValueError, match="may be padded"):
+        make_policy(model, tokenizer)(padded)

@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import pytest
@@ -35,6 +36,14 @@ def test_numbers_are_compared_by_value(wording, number, right):
         ("<answer>3</answer><answer>7</answer>", False),
         ("<answer>3 or 7</answer>", False),
         ("#### 3\n#### 7", False),
+        ("<answer>x = 3 or x = 7</answer>", False),
+        ("<answer>3 < 4</answer><answer>7</answer>", False),
+        ("#### 7 or 3", False),
+        ("#### 7 000", False),
+        ("\\boxed{\\sqrt{7}}", False),
+        ("\\boxed{- 7}", False),
+        ("\\boxed{7 \\text{ apples}}", True),
+        ("<think>it may be 7", False),
         ("<answer>3 + 4 = 7</answer>", True),
         ("maybe \\boxed{3}</think>7", True),
         ("#### Step 1\nIt is 7", True),
@@ -51,12 +60,14 @@ def test_the_final_answer_must_be_a_single_one(response, right):
     assert GSM8K.correct(response, 7) is right
 
 
-def test_the_format_bonus_needs_one_mark_and_an_end():
+def test_the_format_bonus_needs_an_end_and_leaves_the_verdict_alone():
     bonus = GSM8K.rewards["format"]
-    assert bonus("#### 7", "stop_token")
-    assert not any(
-        [bonus("#### 7", "length"), bonus("7", "stop_token"), bonus("#### 7 #### 7", "stop_token")]
-    )
+    assert [bonus(True, "stop_token"), bonus(True, "length"), bonus(False, "stop_token")] == [
+        True,
+        False,
+        False,
+    ]
+    assert GSM8K.correct("7", 7)
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
@@ -81,3 +92,74 @@ def test_the_demo_asks_for_the_largest_and_holds_its_evaluation_out():
 def test_a_prompt_that_cannot_be_scored_is_refused_at_load():
     with pytest.raises(ValueError, match="prompt 2: the answer None is not a number"):
         GSM8K.prompts(source=[{"prompt": "a", "answer": 1}, {"prompt": "b"}])
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "right"),
+    [
+        ("so \\boxed{0.5}", "It is $\\boxed{\\frac{1}{2}}$.", True),
+        ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}", True),
+        ("<answer>(x+1)^2</answer>", "x^2+2x+1", True),
+        ("The answer is $12$.", 12, True),
+        ("\\boxed{[0, 1)}", "[0, 1]", False),
+        ("\\boxed{3} or \\boxed{7}", "7", False),
+        ("\\boxed{7}</think>no idea", "7", False),
+        ("", "7", False),
+    ],
+)
+def test_math_answers_are_compared_as_mathematics(response, answer, right):
+    assert get_task("math").correct(response, answer) is right
+
+
+@pytest.mark.parametrize(
+    ("response", "right"),
+    [
+        ("<answer>(6 - 2) * 5</answer>", True),
+        ("<answer>5 \\times (6 - 2) = 20</answer>", True),
+        ("r</think>So 5*(6-2) = 20.", True),
+        ("<answer>20</answer>", False),
+        ("<answer>6 + 2 + 5 = 20</answer>", False),
+        ("<answer>5 * 2 * 2</answer>", False),
+        ("<answer>(6 - 2) * 5 * 1</answer>", False),
+        ("<answer>(6 - 2) * 5</answer><answer>6 + 2 + 5</answer>", False),
+        ("<answer>5 / (6 - 6)</answer>", False),
+        ("", False),
+    ],
+)
+def test_countdown_needs_each_number_once_and_the_target(response, right):
+    assert get_task("countdown").correct(response, 20, [2, 5, 6]) is right
+
+
+def test_countdown_puzzles_can_be_solved_and_are_held_out():
+    def expressions(numbers):
+        if len(numbers) == 1:
+            yield str(numbers[0])
+        for cut in range(1, len(numbers)):
+            for parts in itertools.product(expressions(numbers[:cut]), "+-*/", expressions(numbers[cut:])):
+                yield "({}{}{})".format(*parts)
+
+    task = get_task("countdown")
+    training, held_out = task.prompts("train"), task.prompts("eval")
+    for puzzle in held_out[:8]:
+        tries = (one for order in itertools.permutations(puzzle["numbers"]) for one in expressions(order))
+        assert any(task.correct(one, puzzle["answer"], puzzle["numbers"]) for one in tries)
+    first, second = (
+        {(one["answer"], *sorted(one["numbers"])) for one in split} for split in (training, held_out)
+    )
+    assert not first & second
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "right"),
+    [
+        (" paris.", "Paris", True),
+        ("r</think><answer>New  York</answer>", "new york", True),
+        ("Paris or Rome", "Paris", False),
+        ("It is 1,250.", 1250, True),
+        ("007", "007", True),
+        ("7", "007", False),
+        ("It is 7", "Working.\n#### 7", True),
+    ],
+)
+def test_custom_answers_are_numbers_or_text(response, answer, right):
+    assert get_task("custom").correct(response, answer) is right

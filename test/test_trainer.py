@@ -21,6 +21,19 @@ def low(tokens):
 def rarely(tokens):
     return tokens[0] % 6 == 0
 
+def always(row):
+    return True
+
+def by_label(completions, label, **others):
+    return [float(len(text) % 2 == int(one) % 2) for text, one in zip(completions, label)]
+
+class Echo:
+    def reset(self, prompt):
+        return None
+
+    def step(self, response):
+        return ("again" if len(response) % 2 else None), len(response)
+
 def constant():
     return 1
 
@@ -32,7 +45,8 @@ def broken():
 @pytest.fixture
 def arguments(tmp_path, model_folder):
     (tmp_path / "rewards.py").write_text(REWARDS)
-    lines = [json.dumps({"question": f"q{index}", "answer": str(index)}) for index in range(20)]
+    columns = {"numbers": [1, 2], "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+    lines = [json.dumps({"question": f"q{index}", "answer": str(index), **columns}) for index in range(20)]
     (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
 
     def make(changes="", name="run", reward="low", recipe="demo"):
@@ -126,7 +140,8 @@ def test_the_script_trains_exactly_as_the_command_does(run, arguments, tmp_path,
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_runs_with_a_tiny_model(run, recipe):
-    assert all(line["grad_norm"] > 0 for line in run(recipe=recipe))
+    steps = run("rollout.max_new_tokens=16 data.max_prompt_tokens=null train.steps=2", recipe=recipe)
+    assert all(line["grad_norm"] > 0 and "accuracy" in line for line in steps)
 
 
 def test_every_epoch_trains_on_every_episode_once(arguments):
@@ -174,6 +189,7 @@ def test_all_flat_batches_change_nothing(run, tmp_path, model_folder):
 def test_a_reward_that_always_fails_stops_the_run_with_the_cause(arguments, capsys, changes):
     assert main(["train", *arguments(changes, reward="broken")]) == 1
     assert "'broken' raised KeyError: 'the cause'" in capsys.readouterr().err
+    assert main(["train", *arguments(changes)]) == 0  # The folder is free for the corrected command.
 
 
 def test_an_interrupted_run_keeps_its_model(arguments, tmp_path, model_folder):
@@ -208,3 +224,49 @@ def test_a_bf16_checkpoint_is_trained_in_fp32(model, tokenizer, tmp_path):
 def test_a_models_text_cannot_drive_the_terminal(capsys):
     Display(1).say("[bold]a\x1b[2J\n:smile:")
     assert capsys.readouterr().out == "[bold]a\\x1b[2J\\n:smile:\n"
+
+
+def test_evaluation_rethinks_only_when_asked_and_says_when_it_saw_the_answer(run, tmp_path, capsys):
+    common = f"train.steps=1 rethink.enabled=true rethink.when={tmp_path}/rewards.py:always rethink.probability=0.5"
+    for mode, turns in [("never", 1), ("blind", 2), ("with_answer", 2)]:
+        (step,) = run(f"{common} eval.rethink={mode}", mode)
+        assert 0 < step["rethought_share"] == step["turns"] - 1 < 1
+        assert step["log_prob_gap"] < 1e-5
+        last = metrics(tmp_path / mode)[-1]
+        assert last["eval/turns"] == turns
+        assert (
+            ("eval/saw_answer" in last)
+            == ("see the answer" in capsys.readouterr().out)
+            == (mode == "with_answer")
+        )
+
+
+def test_a_scripts_own_evaluation_cannot_see_the_answer_unasked(arguments):
+    made = parts.make_parts(load_config(arguments("rethink.enabled=true eval.rethink=with_answer")))
+    with pytest.raises(ValueError, match="can see the answer"):
+        train(load_config(arguments()), **made)
+
+
+def test_an_interaction_and_tools_train_from_the_config(run, tmp_path):
+    changes = f"interaction={tmp_path}/rewards.py:Echo tools=calculator rollout.max_turns=3"
+    steps = run(f"{changes} reward=null scoring.timeout=60")
+    assert all(1 < line["turns"] <= 3 and line["reward"] == line["reward/interaction"] for line in steps)
+    assert all(line["log_prob_gap"] < 1e-5 for line in steps)
+
+
+def test_a_csv_with_named_columns_trains_on_several_weighted_rewards(run, tmp_path):
+    (tmp_path / "mine.csv").write_text(
+        "Text;label\r\n" + "".join(f"t{index};00{index}\r\n" for index in range(9))
+    )
+    data = f"data.train={tmp_path}/mine.csv data.prompt_column=Text data.answer_column=label"
+    rewards = f"reward={tmp_path}/rewards.py:low,{tmp_path}/rewards.py:by_label scoring.weights.by_label=2"
+    for line in run(f"{data} {rewards}"):
+        assert line["reward"] == pytest.approx(line["reward/low"] + 2 * line["reward/by_label"])
+
+
+def test_prompts_without_answers_need_a_reward_and_then_have_no_accuracy(run, tmp_path, capsys):
+    (tmp_path / "open.csv").write_text("prompt\na\nb\nc\nd\n")
+    with pytest.raises(ValueError, match=r"open\.csv, prompt 1: it has no answer"):
+        run(f"data.train={tmp_path}/open.csv reward=null")
+    assert "accuracy" not in run(f"data.train={tmp_path}/open.csv")[0]
+    assert "there is no accuracy" in capsys.readouterr().err

@@ -11,10 +11,15 @@ if TYPE_CHECKING:
     from .data.prompts import load_prompts as load_prompts
     from .data.ssr_buffer import SSRReplayBuffer as SSRReplayBuffer
     from .data.ssr_sampler import SSRSampler as SSRSampler
+    from .envs._calculator import calculator as calculator
+    from .envs.interaction import Interaction as Interaction
     from .envs.kl_reward import KLReward as KLReward
     from .envs.llm_env import LLMEnv as LLMEnv
+    from .envs.rethinking import AddThinkingPrompt as AddThinkingPrompt
     from .envs.reward import Reward as Reward
     from .envs.templates import PromptTemplate as PromptTemplate
+    from .envs.thinking import ThinkingTemplate as ThinkingTemplate
+    from .envs.tools import Tools as Tools
     from .modules.policy import TransformersPolicy as TransformersPolicy
     from .modules.scoring import compute_log_probs as compute_log_probs
     from .objectives.correction import ImportanceCorrection as ImportanceCorrection
@@ -24,9 +29,11 @@ if TYPE_CHECKING:
     from .tasks.registry import get_task as get_task
 
 _MODULES = {
+    "AddThinkingPrompt": "envs.rethinking",
     "FullSequences": "data.full_sequences",
     "GRPOLoss": "objectives.grpo",
     "ImportanceCorrection": "objectives.correction",
+    "Interaction": "envs.interaction",
     "KLReward": "envs.kl_reward",
     "LLMEnv": "envs.llm_env",
     "MCAdvantage": "data.advantage",
@@ -36,7 +43,10 @@ _MODULES = {
     "SSRReplayBuffer": "data.ssr_buffer",
     "SSRSampler": "data.ssr_sampler",
     "SyncLLMCollector": "collectors.sync",
+    "ThinkingTemplate": "envs.thinking",
+    "Tools": "envs.tools",
     "TransformersPolicy": "modules.policy",
+    "calculator": "envs._calculator",
     "compute_log_probs": "modules.scoring",
     "get_task": "tasks.registry",
     "load_prompts": "data.prompts",

@@ -1,14 +1,15 @@
-"""Loads the function that a config names as `file.py:function`."""
+"""Users' functions, given as such or as `file.py:function`."""
 
 import hashlib
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ._checks import nearest
+
+Function = Callable[..., Any] | str
 
 
 def load_function(spec: str) -> Any:
@@ -42,13 +43,36 @@ class FileFunction:
     """A function that another process loads from its file, so that the file's globals need not pickle."""
 
     def __init__(self, spec: str) -> None:
-        self._function: Callable[..., Any] = load_function(spec)
+        self.__wrapped__: Callable[..., Any] = load_function(spec)
         location, _, self.__name__ = spec.rpartition(":")
         self._spec = f"{Path(location).expanduser().resolve()}:{self.__name__}"
-        self.__signature__ = inspect.signature(self._function)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return FileFunction, (self._spec,)
+
+
+def named_functions(
+    given: Function | Sequence[Function] | Mapping[str, Function], kind: str
+) -> dict[str, Callable[..., Any]]:
+    """From one function, a list of them, or a dict by name."""
+    pairs: list[tuple[str | None, Any]]
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        pairs = [(None, one) for one in (given if isinstance(given, list | tuple) else [given])]
+    functions: dict[str, Callable[..., Any]] = {}
+    for name, function in pairs:
+        function = FileFunction(function) if isinstance(function, str) else function
+        if not callable(function):
+            raise TypeError(f"a {kind} must be a function, not {function!r:.60}")
+        inner = getattr(function, "func", function)
+        name = name or getattr(inner, "__name__", type(inner).__name__).strip("<>")
+        if name in functions:
+            raise ValueError(f"two {kind} functions are named {name!r}: give them in a dict, by other names")
+        functions[name] = function
+    if not functions:
+        raise ValueError(f"at least one {kind} function is needed")
+    return functions

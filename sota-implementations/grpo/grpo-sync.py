@@ -19,15 +19,9 @@ def main(config: Config) -> None:
     reference = parts.make_reference(config, model)  # None unless a KL term needs it
 
     # The env gives each prompt a group of episodes. Its transforms word the prompt and score the response.
-    env = LLMEnv(
-        prompts,
-        tokenizer,
-        group_size=config.rollout.group_size,
-        prompts_per_batch=config.rollout.prompts,
-        max_prompt_tokens=config.data.max_prompt_tokens,
-        seed=config.seed,
-    )
-    env = TransformedEnv(env, parts.make_transforms(config, reference))  # PromptTemplate, Reward
+    env = LLMEnv(prompts, tokenizer, **parts.env_options(config))
+    transforms = parts.make_transforms(config, prompts, reference)  # templates, tools, Reward, rethinking
+    env = TransformedEnv(env, transforms)
 
     # The policy shares the learner's model, so it always samples from the newest weights.
     policy = TransformersPolicy(model, tokenizer, **parts.policy_options(config))

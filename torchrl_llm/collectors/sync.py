@@ -95,13 +95,16 @@ class SyncLLMCollector(BaseCollector):
                     torch.zeros(len(rows), dtype=torch.bool).index_fill_(0, torch.tensor(running), True),
                 )
             stepped = self.env.step(batch)
+            following = self.env.step_mdp(stepped)
+            if self.env._post_step_mdp_hooks is not None:
+                stepped, following = self.env._post_step_mdp_hooks(stepped, following)
             rows = rows_of(stepped)
             for index in running:
                 episodes[index].append(rows[index].exclude("_step"))
             running = [index for index in running if not rows[index].get(DONE).item()]
             if not running:
                 return stack_rows(row for episode in episodes for row in episode)
-            rows = rows_of(self.env.step_mdp(stepped))
+            rows = rows_of(following)
         raise RuntimeError(f"an episode has not ended after max_turns={self.max_turns}: add a StepCounter")
 
     def _maybe_fallback_update(self, weights: Any = None, *, model_id: str | None = None) -> None:
@@ -134,6 +137,9 @@ class SyncLLMCollector(BaseCollector):
         if state_dict["policy"] is not None:
             self.policy.set_extra_state(state_dict["policy"])  # type: ignore[attr-defined]
         self._frames, self._iter = state_dict["frames"], state_dict["iter"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None}
 
     def getattr_rb(self, name: str) -> Any:
         return getattr(self.replay_buffer, name)

@@ -23,12 +23,12 @@ def transforms_of(buffer: ReplayBuffer) -> Iterator[Any]:
 
 
 def calling_buffer(transform: Any) -> tuple[ReplayBuffer | None, TensorDictBase | None]:
-    """The buffer that is writing through this transform and, if it does so in `add`, what it was given."""
+    """The buffer that is calling this transform and, if it does so in `add`, what it was given."""
     frame = inspect.currentframe()
     for _ in range(_SEARCHED_FRAMES):
         if frame is None:
             break
-        if frame.f_code.co_name in ("add", "extend"):
+        if frame.f_code.co_name in ("add", "extend", "load_state_dict", "loads"):
             caller = frame.f_locals.get("self")
             if isinstance(caller, ReplayBuffer) and any(one is transform for one in transforms_of(caller)):
                 return caller, frame.f_locals["data"] if frame.f_code.co_name == "add" else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensordict import TensorDictBase
 
-from ._rows import DONE, read
+from ._rows import DONE, PROMPT, RESPONSE, read
 
 
 def turn_of(row: TensorDictBase) -> int | None:
@@ -17,6 +17,12 @@ def ends_episode(row: TensorDictBase) -> bool:
     return bool(read(row, DONE, True))
 
 
+def _tokens(row: TensorDictBase) -> tuple[tuple[int, ...], ...]:
+    return tuple(
+        tuple(ids.tolist()) for key in (PROMPT, RESPONSE) if (ids := read(row, key, None)) is not None
+    )
+
+
 def find_episodes(rows: Sequence[TensorDictBase]) -> list[list[int]]:
     """The indices of each episode's rows, by turn. An episode that was drawn twice counts as two."""
     episodes: dict[object, list[int]] = {}
@@ -25,11 +31,11 @@ def find_episodes(rows: Sequence[TensorDictBase]) -> list[list[int]]:
         if (episode_id := read(row, "episode_id", None)) is None:
             episodes[index] = [index]
             continue
+        # Without turn numbers, a repeat is told by its tokens.
         turn = turn_of(row)
-        place = (int(episode_id), turn)
+        place = int(episode_id), _tokens(row) if turn is None else turn
         episodes.setdefault((int(episode_id), seen[place]), []).append(index)
-        # Without turn numbers, a repeat can only be told by the end of the episode before it.
-        seen[place] += turn is not None or bool(read(row, DONE, False))
+        seen[place] += 1
     return [sorted(indices, key=lambda index: turn_of(rows[index]) or 0) for indices in episodes.values()]
 
 

@@ -13,6 +13,9 @@ PROMPT = ("tokens", "prompt")
 RESPONSE = ("tokens", "response")
 LOG_PROBS = ("log_probs", "response")
 REF_LOG_PROBS = ("ref_log_probs", "response")
+PROXIMAL_LOG_PROBS = ("proximal_log_probs", "response")
+RESCORED = ("rescored_log_probs", "response")
+LIKELIHOOD_MASK = ("masks", "likelihood")
 TEXT = ("text", "response")
 REWARD = ("next", "reward")
 DONE = ("next", "done")
@@ -23,6 +26,8 @@ _REQUIRED: Any = object()
 
 def rows_of(batch: TensorDictBase) -> list[TensorDictBase]:
     """The rows of a batch of any shape. Those of a lazy stack are the stack's own, not copies."""
+    if isinstance(batch, list | tuple):
+        return [row for part in batch for row in rows_of(part)]
     if not is_tensor_collection(batch):
         raise TypeError(f"expected a TensorDict, or a lazy stack of them, not {type(batch).__name__}")
     if batch.ndim == 0:

@@ -35,7 +35,10 @@ class _Group:
         return _Group(self.source, {key: list(rows) for key, rows in self.episodes.items()})
 
     def add(self, row: TensorDictBase, group_id: int) -> None:
-        source = _source(row)
+        episode_id, turn = read(row, "episode_id", None), turn_of(row)
+        key = ("row", len(self.episodes)) if episode_id is None else int(episode_id)
+        episode = self.episodes.setdefault(key, [])
+        source = _source(row, is_first=not episode if turn is None else turn == 0)
         if self.source is None:
             self.source = source
         elif source is not None and source != self.source:
@@ -43,9 +46,6 @@ class _Group:
                 f"group_id {group_id} is on two different prompts: "
                 "envs that share a buffer need different seeds"
             )
-        episode_id, turn = read(row, "episode_id", None), turn_of(row)
-        key = ("row", len(self.episodes)) if episode_id is None else int(episode_id)
-        episode = self.episodes.setdefault(key, [])
         if turn is not None and any(turn_of(other) == turn for other in episode):
             raise ValueError(
                 f"turn {turn} of episode {key} came twice: envs that share a buffer need different seeds"
@@ -114,6 +114,11 @@ class MCAdvantage(Transform):
             self._held.clear()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """A buffer calls this on what it samples, where nothing is left to do."""
+        if any(read(row, self.advantage_key, None) is None for row in rows_of(tensordict)):
+            raise ValueError(
+                "MCAdvantage acts when rows are written: use buffer.extend, or call its inv(batch)"
+            )
         return tensordict
 
     def _inv_call(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
@@ -215,18 +220,18 @@ class MCAdvantage(Transform):
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
         check_format("MCAdvantage", state, 1)
+        if (buffer := calling_buffer(self)[0]) is not None:
+            link(buffer, self)
         with _lock:
             self._held = {}
             self._held = self._with_rows([from_plain(row) for row in state["rows"]])
             self.counts = dict(state["counts"])
 
 
-def _source(row: TensorDictBase) -> object:
+def _source(row: TensorDictBase, is_first: bool) -> object:
     """What tells the prompt that a row's episode began with, if anything does."""
     if (prompt_id := read(row, "prompt_id", None)) is not None:
         return int(prompt_id)
-    turn = turn_of(row)
-    is_first = turn == 0 or (turn is None and read(row, "episode_id", None) is None)
     prompt = read(row, PROMPT, None)
     return tuple(prompt.tolist()) if is_first and prompt is not None else None
 

@@ -2,16 +2,25 @@
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 from torch.nn.functional import pad
 from torchrl.envs import Transform
 
 from .._checks import check_count
-from ._rows import LOG_PROBS, PROMPT, REF_LOG_PROBS, RESPONSE, Key, read, rows_of, stack_rows
+from ._rows import (
+    LIKELIHOOD_MASK,
+    LOG_PROBS,
+    PROMPT,
+    PROXIMAL_LOG_PROBS,
+    REF_LOG_PROBS,
+    RESCORED,
+    RESPONSE,
+    read,
+    rows_of,
+    stack_rows,
+)
 from ._turn import ATTENTION_MASK, FULL, Turn
 
 _FULL_KEYS = {LOG_PROBS: ("log_probs", "full"), REF_LOG_PROBS: ("next", "ref_log_probs", "full")}
-_LIKELIHOOD = ("masks", "likelihood")
 
 
 class FullSequences(Transform):
@@ -40,7 +49,7 @@ class FullSequences(Transform):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         rows = rows_of(tensordict)
         # A buffer calls this again on what it samples.
-        if all(read(row, FULL, None) is not None for row in rows):
+        if all(map(self._is_converted, rows)):
             return tensordict
         converted = [self._convert(row) for row in rows]
         if tensordict.ndim == 0:
@@ -50,15 +59,17 @@ class FullSequences(Transform):
     def _inv_call(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         return None if tensordict is None else self.forward(tensordict)
 
+    def _is_converted(self, row: TensorDictBase) -> bool:
+        if read(row, FULL, None) is None:
+            return False
+        widths = len(read(row, PROMPT)), len(read(row, RESPONSE))
+        return self.prompt_width is None or widths == (self.prompt_width, self.response_width)
+
     def _convert(self, source: TensorDictBase) -> TensorDictBase:
         turn, row = Turn(source), source.copy()
         left = _padding("prompt_width", self.prompt_width, turn.prompt_length)
         right = _padding("response_width", self.response_width, turn.response_length)
         start = left + turn.prompt_length
-
-        def write_response(key: Key, values: Tensor) -> Tensor:
-            row.set(key, pad(values, (0, right)))
-            return pad(values, (start, right))
 
         full = pad(torch.from_numpy(turn.tokens), (left, right), value=self.pad_token_id)
         row.update({FULL: full, PROMPT: full[:start], RESPONSE: full[start:]})
@@ -67,11 +78,13 @@ class FullSequences(Transform):
             ("masks", "all_assistant_mask"),
             pad(torch.ones(turn.response_length, dtype=torch.bool), (start, right)),
         )
-        for key, full_key in _FULL_KEYS.items():
+        for key in (*_FULL_KEYS, PROXIMAL_LOG_PROBS, RESCORED):
             if (values := turn.per_response_token(key)) is not None:
-                row.set(full_key, write_response(key, values))
-        if (likelihood := turn.per_token(_LIKELIHOOD)) is not None:
-            row.set(_LIKELIHOOD, pad(likelihood, (left, right)))
+                row.set(key, pad(values, (0, right)))
+                if key in _FULL_KEYS:
+                    row.set(_FULL_KEYS[key], pad(values, (start, right)))
+        if (likelihood := turn.per_token(LIKELIHOOD_MASK)) is not None:
+            row.set(LIKELIHOOD_MASK, pad(likelihood, (left, right)))
         if (advantage := read(row, "advantage", None)) is not None and advantage.numel() > 1:
             raise ValueError("FullSequences takes one advantage a row, not one a token")
         return row

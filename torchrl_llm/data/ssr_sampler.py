@@ -91,6 +91,10 @@ class SSRSampler(Sampler):
         if not len(storage):
             raise RuntimeError("cannot draw a batch from an empty buffer")
         fresh = self._read_fresh(storage)
+        for episode in fresh:
+            self._newest_version = max(self._newest_version, episode.version)
+            for slot in episode.slots:
+                del self._unread[slot]
         useful = [episode for episode in fresh if episode.magnitude]
         version = self._expire()
         kept = useful if self.keep_fresh else []
@@ -117,7 +121,7 @@ class SSRSampler(Sampler):
     def _sampleable_count(self, storage: Storage, batch_size: int) -> int:
         """Serves the buffer's `can_sample`."""
         self._expire()
-        return len(self._unread) + len(self._episode_at)
+        return len(self._episode_at) or len(self._read_fresh(storage))
 
     def _expire(self) -> int:
         """Forget the episodes that are too old, and return the current version."""
@@ -132,16 +136,11 @@ class SSRSampler(Sampler):
         """The whole episodes among the rows written since the last draw. Other rows wait for their rest."""
         slots = list(self._unread)
         rows = [storage.get(slot) for slot in slots]
-        fresh = [
+        return [
             self._describe(tuple(slots[i] for i in indices), [rows[i] for i in indices])
             for indices in find_episodes(rows)
             if is_whole([rows[i] for i in indices])
         ]
-        for episode in fresh:
-            self._newest_version = max(self._newest_version, episode.version)
-            for slot in episode.slots:
-                del self._unread[slot]
-        return fresh
 
     def _describe(self, slots: tuple[int, ...], rows: list[TensorDictBase]) -> _Episode:
         if any(row.ndim for row in rows):

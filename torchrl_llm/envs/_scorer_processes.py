@@ -14,19 +14,19 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import cloudpickle
 
-from ._scorers import Outcome, Sample, Scorers
+from ._scorers import Outcome, Sample, Scorer
 
 
 class ScorerProcesses:
     """Processes start at their first sample, and again after they were ended."""
 
-    def __init__(self, scorers: Scorers, timeout: float, count: int) -> None:
+    def __init__(self, scorers: Mapping[int, Scorer], timeout: float, count: int) -> None:
         self._arguments = scorers, timeout, count
         try:
             payload = cloudpickle.dumps(scorers)
@@ -39,26 +39,27 @@ class ScorerProcesses:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return ScorerProcesses, self._arguments
 
-    def score(self, samples: Sequence[Sample]) -> Generator[Outcome, None, None]:
+    def score(self, scorer: int, calls: Sequence[list[Sample]]) -> Generator[Outcome, None, None]:
         idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         for worker in self._workers:
             idle.put(worker)
 
-        def score_one(sample: Sample) -> Outcome:
+        def score_one(samples: list[Sample]) -> Outcome:
             worker = idle.get()
             try:
-                return worker.score(sample)
+                return worker.score(scorer, samples)
             finally:
                 idle.put(worker)
 
         threads = ThreadPoolExecutor(len(self._workers))
+        futures = [threads.submit(score_one, samples) for samples in calls]
         try:
-            yield from threads.map(score_one, samples)
-        except BaseException:
-            threads.shutdown(wait=False, cancel_futures=True)
-            self.close()
-            raise
+            for future in futures:
+                yield future.result()
         finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            if not all(future.done() for future in futures):
+                self.close()
             threads.shutdown()
 
     def close(self) -> None:
@@ -71,16 +72,16 @@ class _Worker:
         self._payload, self._timeout = payload, timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def score(self, sample: Sample) -> Outcome:
+    def score(self, scorer: int, samples: list[Sample]) -> Outcome:
         process = self._process or self._start()
         began = time.monotonic()
-        outcome = _exchange(process, sample)
+        outcome = _exchange(process, (scorer, samples))
         if outcome is not None:
             return outcome
         self.stop()
         if time.monotonic() - began >= self._timeout:
-            return Outcome(failure=f"scoring took longer than the timeout of {self._timeout:g} s")
-        return Outcome(failure=f"the scoring process died, with the exit code {process.returncode}")
+            return f"scoring took longer than the timeout of {self._timeout:g} s"
+        return f"the scoring process died, with the exit code {process.returncode}"
 
     def _start(self) -> subprocess.Popen[bytes]:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
@@ -135,10 +136,10 @@ def _serve() -> None:
         scorers = pickle.loads(payload)
         _send(answers, True)
         while requests.peek(1):
-            sample = pickle.load(requests)
+            scorer, samples = pickle.load(requests)
             # This watchdog needs neither the GIL nor a signal, and works even if the parent was killed.
             faulthandler.dump_traceback_later(timeout, exit=True, file=null)
-            outcome = scorers(sample)
+            outcome = scorers[scorer].score(samples)
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()
             _send(answers, outcome)

@@ -4,17 +4,16 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import Composite
-from torchrl.envs import Transform
 
 from .._checks import check_number
 from ..data._rows import LOG_PROBS, is_stepped, read, rows_of
 from ..data._turn import Turn
 from ..modules._micro_batches import Budget
 from ..modules._reference import Frozen, has_adapter
-from .reward import add_reward_part
+from ._transform import LLMTransform, add_reward_part
 
 
-class KLReward(Transform):
+class KLReward(LLMTransform):
     """Takes `coeff` times the response's summed log(sampler / reference) off each turn's reward.
 
     That sum is also written to `("next", "reward_parts", "kl")`. It is 0 for a turn that is only text.
@@ -25,6 +24,8 @@ class KLReward(Transform):
         adapter_off: `ref_model` is the PEFT model being trained, and scores with its adapter off.
         micro_batch_size, micro_batch_tokens: the limits of one pass, as in `compute_log_probs`.
     """
+
+    _pays_every_turn = True
 
     def __init__(
         self,

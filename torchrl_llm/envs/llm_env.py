@@ -13,10 +13,10 @@ from torchrl.envs import EnvBase
 from .._checks import check_count, check_format
 from ..data._rows import RESPONSE, TEXT, is_stepped, read, rows_of, stack_rows
 from ..data.prompts import load_prompts
-from ._chat import ChatEncoder, Messages
+from ._chat import ChatEncoder, Draft, Messages
 from ._schedule import Schedule
 
-Template = Callable[[Messages, Mapping[str, Any]], Messages]
+Template = Callable[[Draft, Mapping[str, Any]], None]
 
 _OBJECTS = ("context", "messages", "prompt", "answer", "info")
 _INTEGERS = ("prompt_id", "group_id", "episode_id", "turn")
@@ -47,6 +47,7 @@ class LLMEnv(EnvBase):
         prompts_per_batch: prompts that a full reset starts.
         shuffle: go through the prompts in a new order in each pass.
         max_prompt_tokens: leave out longer prompts, measured with their templates. They are never cut.
+        max_context_tokens: no turn is added to an episode whose context would then be longer.
         seed: decides the order and the ids, so envs that write to one buffer need different seeds.
             By default every env draws its own.
 
@@ -63,22 +64,27 @@ class LLMEnv(EnvBase):
         prompts_per_batch: int = 1,
         shuffle: bool = True,
         max_prompt_tokens: int | None = None,
+        max_context_tokens: int | None = None,
         seed: int | None = None,
     ) -> None:
         check_count("group_size", group_size)
         check_count("prompts_per_batch", prompts_per_batch)
         check_count("max_prompt_tokens", max_prompt_tokens, optional=True)
+        check_count("max_context_tokens", max_context_tokens, optional=True)
         check_count("seed", seed, minimum=0, optional=True)
         super().__init__(batch_size=(prompts_per_batch * group_size,))
         self.prompts: Sequence[dict[str, Any]] = load_prompts(prompts)
         self.tokenizer = tokenizer
         self.group_size = group_size
         self.max_prompt_tokens = max_prompt_tokens
+        self.max_context_tokens = max_context_tokens
         self.skipped_prompts: set[int] = set()
         self._encoder = ChatEncoder(tokenizer)
         self._schedule = Schedule(len(self.prompts), shuffle, seed)
         self._group: _Group | None = None
         self._templates: list[Template] = []
+        self._chat_options: dict[str, Any] = {}
+        self._opening_tag = ""
         self._make_specs()
 
     def _make_specs(self) -> None:
@@ -100,6 +106,9 @@ class LLMEnv(EnvBase):
 
     def _reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         templates, self._templates = self._templates, []
+        if self._group is not None and self._group.episodes_left:
+            # A group from a saved state has not been through the templates, which set the chat options.
+            self._draft(self.prompts[self._group.prompt_id], templates)
         wanted = None if tensordict is None else tensordict.get("_reset", None)
         starts = [True] * self.batch_size[0] if wanted is None else wanted.flatten().tolist()
         # TorchRL discards the rows that were not asked for, so they take no episode.
@@ -116,17 +125,26 @@ class LLMEnv(EnvBase):
         objects = (group.context, messages, record["prompt"], record.get("answer"), info)
         return _make_row(objects, (group.prompt_id, group.group_id, self._schedule.next_id(), 0))
 
+    def _draft(self, record: Mapping[str, Any], templates: list[Template]) -> Draft:
+        prompt = record["prompt"]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        draft = Draft([dict(message) for message in messages])
+        for template in templates:
+            template(draft, record)
+        self._chat_options, self._opening_tag = draft.chat_options, draft.opening_tag
+        return draft
+
+    def _encode_again(self, messages: Messages) -> tuple[Messages, tuple[int, ...]]:
+        """For an opening that was changed after the templates, and before anything was sampled."""
+        if messages[-1] == {"role": "assistant", "content": self._opening_tag}:
+            messages = messages[:-1]
+        return self._encoder.encode(Draft(messages, self._chat_options, self._opening_tag))
+
     def _start_group(self, templates: list[Template]) -> _Group:
         too_long: set[int] = set()
         while len(too_long) < len(self.prompts):
             index = self._schedule.next_prompt()
-            record = self.prompts[index]
-            messages = record["prompt"]
-            if isinstance(messages, str):
-                messages = [{"role": "user", "content": messages}]
-            for template in templates:
-                messages = template(messages, record)
-            context = self._encoder.encode(messages)
+            messages, context = self._encoder.encode(self._draft(self.prompts[index], templates))
             if self.max_prompt_tokens is None or len(context) <= self.max_prompt_tokens:
                 return _Group(index, self._schedule.next_id(), self.group_size, messages, context)
             if not self.skipped_prompts:
@@ -153,6 +171,8 @@ class LLMEnv(EnvBase):
             if text is None:
                 text = self.tokenizer.decode(response, skip_special_tokens=True)
             context += self._encoder.encode_text(text) if response is None else tuple(response.tolist())
+            if messages[-1]["role"] == "assistant":
+                messages, text = messages[:-1], messages[-1]["content"] + text
             messages = [*messages, {"role": "assistant", "content": text}]
             turn += 1
             cut_off = read(row, "finish_reason", None) == "length"

@@ -1,19 +1,16 @@
-"""Transforms that shape a prompt before the model sees it."""
+"""Words a prompt before the model sees it."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensordict import TensorDictBase
-from torchrl.envs import Transform
-
-from ._chat import Messages
-from .llm_env import LLMEnv
+from ._chat import Draft
+from ._transform import LLMTransform
 
 _PLACEHOLDER = re.compile(r"\{\{([^\W\d]\w*)\}\}|\{([^\W\d]\w*)\}")
 
 
-class PromptTemplate(Transform):
+class PromptTemplate(LLMTransform):
     """Words the prompt's last user message, and puts a system prompt and examples before it.
 
     Args:
@@ -21,10 +18,16 @@ class PromptTemplate(Transform):
             `{{name}}` gives a literal `{name}`. All other braces are text, as in `\\boxed{}`.
         system: used as it stands. A prompt's own system message follows it, after a blank line.
         examples: `(question, response)` pairs, shown as earlier turns. Questions go through `template`.
+        **chat_options: switches of the chat template. One that the template does not read is an error.
     """
 
     def __init__(
-        self, template: str = "{prompt}", *, system: str | None = None, examples: Sequence[Sequence[str]] = ()
+        self,
+        template: str = "{prompt}",
+        *,
+        system: str | None = None,
+        examples: Sequence[Sequence[str]] = (),
+        **chat_options: Any,
     ) -> None:
         super().__init__()
         names = {match[2] for match in _PLACEHOLDER.finditer(template)} - {None}
@@ -37,19 +40,11 @@ class PromptTemplate(Transform):
         if any(isinstance(pair, str | Mapping) or len(pair) != 2 for pair in examples):
             raise ValueError("examples must be (question, response) pairs")
         self.template, self.system, self.examples = template, system, list(examples)
+        self.chat_options = chat_options
 
-    def _reset_env_preprocess(self, tensordict: TensorDictBase) -> TensorDictBase:
-        env = self.container
-        while hasattr(env, "base_env"):
-            env = env.base_env
-        if not isinstance(env, LLMEnv):
-            raise TypeError(f"PromptTemplate goes on an LLMEnv, not on {type(env).__name__}")
-        # TorchRL calls this on the last transform first.
-        env._apply_first(self._shape)
-        return tensordict
-
-    def _shape(self, messages: Messages, columns: Mapping[str, Any]) -> Messages:
-        messages = [dict(message) for message in messages]
+    def _shape(self, draft: Draft, columns: Mapping[str, Any]) -> None:
+        draft.add_chat_options(self.chat_options, self._encoder)
+        messages = draft.messages
         asked = [message for message in messages if message["role"] == "user"]
         if asked:
             asked[-1]["content"] = self._fill(asked[-1]["content"], columns)
@@ -62,7 +57,7 @@ class PromptTemplate(Transform):
         for question, response in self.examples:
             opening.append({"role": "user", "content": self._fill(question, columns)})
             opening.append({"role": "assistant", "content": response})
-        return opening + messages
+        draft.messages = opening + messages
 
     def _fill(self, text: str, columns: Mapping[str, Any]) -> str:
         values = {**columns, "prompt": text}

@@ -25,10 +25,9 @@ class LogitMap:
 
 
 def linear_head(model: Any) -> nn.Linear | None:
-    """The model's head, if it is a plain linear layer: not quantised, adapted or offloaded."""
+    """The model's head, if it is a plain linear layer: not quantised, adapted, offloaded or sharded alone."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    plain = isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward
-    return head if plain and "forward" not in vars(head) else None
+    return head if type(head) is nn.Linear and "forward" not in vars(head) else None
 
 
 class Head:
@@ -60,7 +59,9 @@ class Head:
         temperatures = temperatures.to(states.dtype)[:, None]
         if self.layer is not None:
             return torch.stack(
-                _ChunkedScores.apply(states, *self._weights, targets, temperatures, self._map, entropy)
+                _ChunkedScores.apply(
+                    states, self.layer.weight, self.layer.bias, targets, temperatures, self._map, entropy
+                )
             )
         log_probs = (states / temperatures).log_softmax(-1)
         chosen = log_probs.gather(1, targets[:, None]).squeeze(1)
@@ -100,6 +101,9 @@ class _ChunkedScores(torch.autograd.Function):
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = states.new_empty(len(states)), states.new_zeros(len(states))
+        # The weights are saved as they came: an fp32 copy would stay until the backward pass.
+        ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy)
+        weight = weight.to(states.dtype)
         chunks = _chunks(len(states), len(weight))
         first, second = states.new_empty(2, chunks[0].stop, len(weight))
         for chunk in chunks:
@@ -108,7 +112,6 @@ class _ChunkedScores(torch.autograd.Function):
             chosen[chunk] = log_probs.gather(1, targets[chunk, None]).squeeze(1)
             if with_entropy:
                 entropy[chunk] = -torch.exp(log_probs, out=logits).mul_(log_probs).nansum(-1)
-        ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy)
         ctx.logit_map, ctx.with_entropy = logit_map, with_entropy
         return chosen, entropy
 
@@ -116,10 +119,10 @@ class _ChunkedScores(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets, temperatures, entropy = ctx.saved_tensors
-        logit_map = ctx.logit_map
+        logit_map, weight = ctx.logit_map, weight.to(states.dtype)
         states_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        bias_grad = torch.zeros_like(bias, dtype=states.dtype) if ctx.needs_input_grad[2] else None
         trains_entropy = ctx.with_entropy and bool(entropy_grad.any())
         chunks = _chunks(len(states), len(weight))
         first, second = states.new_empty(2, chunks[0].stop, len(weight))

@@ -5,17 +5,27 @@ from typing import Any
 import numpy as np
 
 
+def check_model(model: Any) -> None:
+    if not hasattr(model, "get_input_embeddings"):
+        raise TypeError(f"expected a causal language model from transformers, not {type(model).__name__}")
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise ValueError("adapters that add tokens, or that certain tokens switch on, are not supported")
+
+
 def depends_on_packed_index(model: Any) -> bool:
     """Llama 4 scales queries by their index in the input, not by their position, from 8,192 tokens on."""
     return bool(getattr(model.config.get_text_config(), "attn_temperature_tuning", False))
 
 
 def _length_limit(config: Any) -> tuple[int, str] | None:
-    trained_length = getattr(config, "max_position_embeddings", None)
+    if window := getattr(config, "keep_window_size", None):
+        return window, "past that its choice of keys depends on later tokens"
+    trained_length: Any = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None)
     if not rope:
         has_limit = isinstance(trained_length, int) and trained_length > 0
-        return (trained_length, "the model has no positions past that") if has_limit else None  # type: ignore[return-value]
+        return (trained_length, "the model has no positions past that") if has_limit else None
     switches = []
     for parameters in [rope] if "rope_type" in rope else filter(None, rope.values()):
         kind = parameters.get("rope_type", "")

@@ -8,7 +8,7 @@ import numpy as np
 from .._checks import check_count
 from ._tree import sort_by_prefix
 
-DEFAULT_TOKENS = 2048
+_DEFAULT_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -22,26 +22,30 @@ class Budget:
     def of(cls, rows: int | None, tokens: int | None, name: str = "micro_batch") -> "Budget":
         check_count(f"{name}_size", rows, optional=True)
         check_count(f"{name}_tokens", tokens, optional=True)
-        return cls(rows, DEFAULT_TOKENS if rows is None and tokens is None else tokens)
+        return cls(rows, tokens)
 
     def allows(self, rows: int, tokens: int) -> bool:
         return (self.rows is None or rows <= self.rows) and (self.tokens is None or tokens <= self.tokens)
 
 
 def split(sequences: Sequence[np.ndarray], budget: Budget, packed: bool) -> list[list[int]]:
-    """The indices in each micro-batch. A sequence over the token budget gets one to itself."""
+    """The indices in each micro-batch. A sequence over the token budget goes alone, or with its prefixes."""
     if packed:
         order, shared = sort_by_prefix(sequences)
     else:
         order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         shared = [0] * len(order)
     lengths = [len(sequences[index]) for index in order]
+    if budget.rows is None and budget.tokens is None:
+        # With room for two of the longest rows, a long prompt is still shared.
+        budget = Budget(None, max(_DEFAULT_TOKENS, 2 * max(lengths, default=0)))
     batches, start = [], 0
     while start < len(order):
         end, tokens = start + 1, lengths[start]
         while end < len(order):
             tokens += lengths[end] - shared[end] if packed else lengths[start]
-            if not budget.allows(end - start + 1, tokens):
+            is_one_branch = packed and tokens == lengths[end]
+            if not budget.allows(end - start + 1, 0 if is_one_branch else tokens):
                 break
             end += 1
         if end < len(order) and end - start != budget.rows:

@@ -35,10 +35,16 @@ def run_model(model: nn.Module, head: Head, read: Reader, **inputs: Any) -> tupl
         results.append(read(states.flatten(0, 1)))
         return states.new_zeros(*states.shape[:2], 1)
 
-    with replaced(head.layer, "forward", read_states):
+    def return_result(module: nn.Module, arguments: Any, output: Any) -> None:
+        # FSDP hangs its backward hooks on the output, so the gradient has to pass through that.
+        (output["logits"],) = results
+
+    with (
+        replaced(head.layer, "forward", read_states),
+        model.register_forward_hook(return_result, prepend=True),
+    ):
         output = model(**inputs)
-    (result,) = results
-    return result, output
+    return output.logits, output
 
 
 def run_layout(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ._head import Head, LogitMap, linear_head
-from ._limits import depends_on_packed_index
+from ._limits import check_model, depends_on_packed_index
 from ._mode import borrowed, replaced
 from ._passes import PaddedPass, Pass, TreePass, input_device
 from ._plain_decoders import CacheDecoder, RecomputingDecoder
@@ -44,16 +44,17 @@ class Paths:
     decoder: DecoderClass
 
 
-_known: "weakref.WeakKeyDictionary[nn.Module, Paths]" = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[nn.Module, tuple[list[int], Paths]]" = weakref.WeakKeyDictionary()
 
 
 def find_paths(model: nn.Module) -> Paths:
-    if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
-        raise TypeError(f"expected a causal language model from transformers, not {type(model).__name__}")
-    if model not in _known:
+    check_model(model)
+    # A hook on the head may change the logits, so a new one calls for a new probe.
+    hooks = list(head._forward_hooks) if (head := linear_head(model)) else []
+    if model not in _known or _known[model][0] != hooks:
         with torch.inference_mode(False), torch.no_grad():
-            _known[model] = _Probe(model).paths()
-    return _known[model]
+            _known[model] = hooks, _Probe(model).paths()
+    return _known[model][1]
 
 
 class _Mismatch(Exception):

@@ -1,7 +1,7 @@
 """The model that KL terms measure against."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,18 @@ class Frozen:
     def log_probs(self, turns: Sequence[Turn], budget: Budget) -> list[Tensor]:
         if not turns:
             return []
-        with self.model.disable_adapter() if self.adapter_off else nullcontext():
+        with _adapter_off(self.model) if self.adapter_off else nullcontext():
             scores = Scorer(self.model).score([Request.of(turn) for turn in turns], budget)
         return [score[0].float().cpu() for score in scores]
+
+
+@contextmanager
+def _adapter_off(model: Any) -> Iterator[None]:
+    # Turning the adapter on again, PEFT also unfreezes those of its parameters that the user froze.
+    trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        with model.disable_adapter():
+            yield
+    finally:
+        for parameter, requires_grad in trained:
+            parameter.requires_grad_(requires_grad)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from ._attention import Mask, Scores
 from ._tree import Branch, PrefixTree
@@ -16,6 +17,8 @@ from ._tree import Branch, PrefixTree
 # Branches of like size share a kernel call, while padding adds at most this much to their scores.
 _PADDING_FACTOR = 1.25
 _PADDING_ALLOWANCE = 4096
+# Each branch gathers its path's keys. Past this many copies a node, the backward pass gathers them again.
+_MOST_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,12 @@ class TreeLayout:
         self._output_of_node = torch.as_tensor(output_of_node, device=device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
+        repeats = 1 if query.is_cpu else query.shape[1] // key.shape[1]
+        if torch.is_grad_enabled() and len(self._key_nodes) * repeats > _MOST_COPIES * len(key):
+            return checkpoint(self._attend, query, key, value, mask, scores, use_reentrant=False)
+        return self._attend(query, key, value, mask, scores)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
         query_shapes = [block.query_positions.shape for block in self._blocks]
         key_shapes = [block.key_positions.shape for block in self._blocks]
         queries = _gather(query, self._query_nodes, query_shapes)

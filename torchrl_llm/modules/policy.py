@@ -23,6 +23,7 @@ from ..data._rows import (
     token_ids,
     write_object,
 )
+from ..data._turn import FULL
 from ._head import Head
 from ._limits import check_ids, check_length
 from ._micro_batches import Budget
@@ -148,6 +149,8 @@ class TransformersPolicy(TensorDictModuleBase):
 
 def _context(row: TensorDictBase) -> tuple[int, ...]:
     refuse_media(row)
+    if read(row, FULL, None) is not None:
+        raise ValueError(f"a row has {FULL!r}, so it may be padded: the policy takes rows without that key")
     for key in ("context", PROMPT):
         if (value := read(row, key, None)) is not None:
             if not len(ids := token_ids(value, key)):

@@ -6,7 +6,17 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ..data._rows import LOG_PROBS, PROMPT, REF_LOG_PROBS, RESPONSE, Key, read
+from ..data._rows import (
+    LIKELIHOOD_MASK,
+    LOG_PROBS,
+    PROMPT,
+    PROXIMAL_LOG_PROBS,
+    REF_LOG_PROBS,
+    RESCORED,
+    RESPONSE,
+    Key,
+    read,
+)
 from ..data._turn import Turn
 from ..modules._scorer import Request
 
@@ -18,19 +28,19 @@ class Keys:
     advantage: Key = "advantage"
     sample_log_prob: Key = LOG_PROBS
     ref_log_probs: Key = REF_LOG_PROBS
-    proximal_log_probs: Key = ("proximal_log_probs", "response")
-    likelihood_mask: Key = ("masks", "likelihood")
+    proximal_log_probs: Key = PROXIMAL_LOG_PROBS
+    likelihood_mask: Key = LIKELIHOOD_MASK
 
 
-# Marks rows from TorchRL's own wrappers, whose sampling log-probs are wrong, and records our rescoring.
+# Marks rows from TorchRL's own wrappers, whose sampling log-probs are wrong.
 _FOREIGN = ("tokens", "padded")
-RESCORED = ("rescored_log_probs", "response")
+_IMPOSSIBLE = 100
 
 
 class TrainingRow:
     """Tensors have one value for each response token, and None stands for "not stored"."""
 
-    def __init__(self, row: TensorDictBase, keys: Keys, with_likelihood: bool) -> None:
+    def __init__(self, row: TensorDictBase, keys: Keys, with_reference: bool, with_likelihood: bool) -> None:
         self.turn = turn = Turn(row, keys.prompt, keys.response)
         self.length = turn.response_length
         if turn.temperature == 0:
@@ -42,19 +52,16 @@ class TrainingRow:
         )
         if self.sampler is None and not self.is_foreign:
             raise KeyError(f"a row has no {keys.sample_log_prob!r}: the loss needs the sampler's log-probs")
-        self.reference = self._log_probs(keys.ref_log_probs)
+        self.reference = self._log_probs(keys.ref_log_probs) if with_reference else None
         self.proximal = self._log_probs(keys.proximal_log_probs, self.advantage != 0)
 
         self.request = Request.of(turn)
         self.likelihood: Tensor | None = None
         """Which of the request's scored tokens are under the likelihood term, if any are."""
         mask = turn.per_token(keys.likelihood_mask) if with_likelihood else None
-        if mask is not None and mask.any():
-            if mask[0]:
-                raise ValueError(
-                    f"{keys.likelihood_mask!r} marks a row's first token, which nothing predicts"
-                )
-            start = min(int(mask.nonzero()[0]), turn.prompt_length)
+        # Nothing predicts a row's first token.
+        if mask is not None and mask[1:].any():
+            start = min(1 + int(mask[1:].nonzero()[0]), turn.prompt_length)
             self.request = Request(turn.tokens, start, self.request.temperature)
             self.likelihood = mask[start:].bool()
 
@@ -71,13 +78,15 @@ class TrainingRow:
         return stored
 
     def _log_probs(self, key: Key, trained: Tensor | None = None) -> Tensor | None:
-        """Where a token is not trained, a value that isn't finite becomes NaN, for "unknown"."""
+        """Where a token is not trained, a value that no sampled token could have becomes NaN: "unknown"."""
         values = self.turn.per_response_token(key)
-        if values is None or values.isfinite().all():
-            return values
-        if trained is None or not values[trained].isfinite().all():
+        if values is None:
+            return None
+        if not (values if trained is None else values[trained]).isfinite().all():
             raise ValueError(f"a row's {key!r} is not finite at a token that is trained")
-        return values.where(values.isfinite(), torch.nan)
+        if trained is None:
+            return values
+        return values.where(trained | (values.abs() < _IMPOSSIBLE), torch.nan)
 
     def was_sampled_by(self, version: int | None) -> bool:
         row = self.turn.row

@@ -1,6 +1,7 @@
 """The loss: an objective, an aggregation and optional terms, over any micro-batches."""
 
 import inspect
+import warnings
 from collections import ChainMap, Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +12,15 @@ from torch import Tensor, distributed, nn
 from torchrl.objectives import LossModule
 
 from .._checks import check_number
-from ..data._rows import rows_of, stack_rows
+from ..data._rows import RESCORED, rows_of, stack_rows
+from ..modules._limits import check_model
 from ..modules._micro_batches import Budget
 from ..modules._passes import input_device
 from ..modules._reference import Frozen, has_adapter
 from ..modules._scorer import Scorer
 from ._aggregation import Aggregation, find_aggregation
 from ._terms import Sums, Terms, Unit, sum_of_losses
-from ._training_rows import RESCORED, Keys, TrainingRow
+from ._training_rows import Keys, TrainingRow
 from ._units import make_units
 from .built_in import BUILT_IN
 from .correction import ImportanceCorrection
@@ -93,6 +95,7 @@ class GRPOLoss(LossModule):
         if correction is not None and not isinstance(correction, ImportanceCorrection):
             raise TypeError(f"correction must be an ImportanceCorrection, not {correction!r}")
         self.model = model
+        self._check_model()
         self.policy_version: int | None = None
         self._terms = Terms(
             bound, correction, kl_to_ref_coeff, kl_to_inference_coeff, entropy_coeff, likelihood_coeff
@@ -113,6 +116,15 @@ class GRPOLoss(LossModule):
         # A trial finds bad options before anything is sampled, and the names of the objective's metrics.
         trial = torch.tensor([[-1.0, -2.0], [-1.5, -1.0], [1.0, 1.0]], device=input_device(model))
         self._objective_metrics = list(self._terms.token_losses(*trial)[1])
+
+    def _check_model(self) -> None:
+        check_model(self.model)
+        if any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in self._trained()):
+            warnings.warn(
+                "the model's trained weights are in half precision, where most updates round away: load it "
+                "with dtype=torch.float32, unless your optimiser keeps fp32 copies",
+                stacklevel=3,
+            )
 
     @property
     def in_keys(self) -> list[Any]:
@@ -160,6 +172,8 @@ class GRPOLoss(LossModule):
     @torch.enable_grad()
     def backward(self, batch: TensorDictBase) -> TensorDictBase:
         """Add the gradient of the summed `loss_*` terms to the model's, one micro-batch at a time."""
+        if not self._trained():
+            raise ValueError("no parameter of the model requires a gradient")
         rows = self._read(rows_of(batch))
         units = self._units(rows)
         members = [(row, index) for index, unit in enumerate(units) for row in unit.rows]
@@ -194,7 +208,8 @@ class GRPOLoss(LossModule):
         return self._report(list(parts.values()), rows, torch.zeros((), device=input_device(self.model)))
 
     def _read(self, rows: Sequence[TensorDictBase]) -> list[TrainingRow]:
-        return [TrainingRow(row, self.tensor_keys, bool(self._terms.likelihood)) for row in rows]
+        wanted = bool(self._terms.kl_to_ref), bool(self._terms.likelihood)
+        return [TrainingRow(row, self.tensor_keys, *wanted) for row in rows]
 
     def _units(self, rows: Sequence[TrainingRow]) -> list[Unit]:
         """The units that need the model, with the reference's log-probs filled in."""

@@ -3,17 +3,15 @@
 import re
 from decimal import Decimal
 
+from ..data._answers import after_reasoning, marked_answers
+
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)])-\$?)?(?P<digits>\d[\d,]*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/(?P<over>\d+))?"
 )
 _WELL_FORMED = re.compile(r"(\d{1,3}(,\d{3})+|\d*)(\.\d+)?")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_MARKED = (
-    re.compile(r"<answer>([^<]*)</answer>"),
-    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*+\})*+)\}"),
-    # A number must follow, or this is a Markdown heading.
-    re.compile(r"#### *(-?\$?-?\.?\d[\d,./]*)"),
-)
+_CHOICES = re.compile(r"\b(?:or|and)\b|;|, ")
+_NOT_A_NUMBER = re.compile(r"\\(?:sqrt|pi|pm|log|ln|neq?|[lg]eq?)\b|[<>^]")
 _LONGEST_NUMBER = 1000
 
 
@@ -40,19 +38,19 @@ def last_number(text: str) -> Decimal | None:
     return _value(matches[-1]) if matches else None
 
 
-def marked_answers(text: str) -> list[str]:
-    """What stands in answer tags; failing that, in `\\boxed{}`; failing that, after `####`."""
-    return next((found for pattern in _MARKED if (found := pattern.findall(text))), [])
-
-
 def final_number(text: str) -> Decimal | None:
     """The marked answer or else the last number, after any reasoning. None if the marks disagree."""
-    text = text.rpartition("</think>")[2]
+    text = after_reasoning(text)
     marked = marked_answers(text)
     if not marked:
         return last_number(text)
-    values = {_value(match) for one in marked for match in _NUMBER.finditer(_plain(one.rpartition("=")[2]))}
+    values = {value for one in marked for choice in _CHOICES.split(one) for value in _marked_values(choice)}
     return values.pop() if len(values) == 1 else None
+
+
+def _marked_values(text: str) -> list[Decimal | None]:
+    result = re.sub(r"^- +", "-", _plain(text.rpartition("=")[2]).strip())
+    return [None] if _NOT_A_NUMBER.search(result) else [_value(match) for match in _NUMBER.finditer(result)]
 
 
 def reference_number(answer: object) -> Decimal:

@@ -4,7 +4,8 @@ import functools
 import random
 from typing import Any
 
-from ._numbers import last_number, reference_number
+from . import custom
+from ._common import require_answer
 from .task import Prompts, Task
 
 _HELD_OUT = 1024
@@ -29,13 +30,13 @@ def _generate(split: str) -> Prompts:
 
 
 def correct(response: str, answer: Any, finish_reason: str | None) -> bool:
-    return finish_reason != "length" and last_number(response) == reference_number(answer)
+    return finish_reason != "length" and custom.correct(response, answer)
 
 
 TASK = Task(
     sources={split: functools.partial(_generate, split) for split in ("train", "eval")},
     rewards={"correct": correct},
     correct=correct,
-    check=lambda prompt: reference_number(prompt.get("answer")),
+    check=require_answer,
     system="Answer briefly.",
 )

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ._numbers import final_number, marked_answers, reference_number
+from ._common import follows_format
+from ._numbers import final_number, reference_number
 from .task import Task
 
 
@@ -10,16 +11,11 @@ def correct(response: str, answer: Any) -> bool:
     return final_number(response) == reference_number(answer)
 
 
-def well_formed(response: str, finish_reason: str | None) -> bool:
-    """It marks one answer, and ends by itself."""
-    return finish_reason != "length" and len(marked_answers(response.rpartition("</think>")[2])) == 1
-
-
 TASK = Task(
     sources={"train": "openai/gsm8k:main@train", "eval": "openai/gsm8k:main@test"},
-    rewards={"correct": correct, "format": well_formed},
+    rewards={"correct": correct, "format": follows_format},
     weights={"format": 0.1},
     correct=correct,
     check=lambda prompt: reference_number(prompt.get("answer")),
-    template="{prompt}\n\nWork it out step by step, then give the number on a last line, after ####.",
+    thinking="hashes",
 )

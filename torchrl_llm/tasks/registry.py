@@ -1,12 +1,13 @@
 """The tasks that ship with the package."""
 
+import importlib
+
 from .._checks import check_choice
-from . import demo, gsm8k
 from .task import Task
 
-_TASKS = {"demo": demo.TASK, "gsm8k": gsm8k.TASK}
+TASK_NAMES = ("countdown", "custom", "demo", "gsm8k", "ifeval", "math")
 
 
 def get_task(name: str) -> Task:
-    check_choice("task", name, _TASKS)
-    return _TASKS[name]
+    check_choice("task", name, TASK_NAMES)
+    return importlib.import_module(f"{__package__}.{name}").TASK

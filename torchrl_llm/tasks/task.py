@@ -1,5 +1,6 @@
 """What a task consists of."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +12,13 @@ Prompts = list[dict[str, Any]]
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Prompts, their wording, and their scorers, in the forms that `PromptTemplate` and `Reward` take.
+    """Prompts, their wording, and their scorers, in the forms that the templates and `Reward` take.
 
     Attributes:
         sources: for `"train"` and `"eval"`, what `load_prompts` takes, or a function that returns it.
         check: raises a ValueError for a prompt that this task cannot score.
         details: further verdicts by name, for `torchrl-llm score`. It takes what a reward function takes.
+        thinking: the answer format that a `ThinkingTemplate` is to ask for, if any.
     """
 
     sources: Mapping[str, Any]
@@ -26,19 +28,26 @@ class Task:
     weights: Mapping[str, float] = field(default_factory=dict)
     details: Callable[..., Mapping[str, Any]] | None = None
     system: str | None = None
-    template: str = "{prompt}"
+    thinking: str | None = None
 
-    def prompts(self, split: str = "train", source: Any = None) -> Prompts:
-        """The task's own prompts for a split or, given a `source`, those. Each is checked."""
+    def prompts(
+        self, split: str = "train", source: Any = None, *, checked: bool = True, **options: Any
+    ) -> Prompts:
+        """The task's own prompts for a split or, given a `source`, those. Options go to `load_prompts`."""
         if source is None:
             if split not in self.sources:
-                raise ValueError(f"split must be one of {', '.join(self.sources)}, not {split!r}")
+                raise ValueError(f"this task has no {split!r} prompts of its own: set data.train")
             source = self.sources[split]
-        prompts = load_prompts(source() if callable(source) else source)
+        prompts = load_prompts(source() if callable(source) else source, **options)
+        if checked and (problem := self.first_problem(prompts)):
+            raise ValueError(f"{source if isinstance(source, str | os.PathLike) else split}, {problem}")
+        return prompts
+
+    def first_problem(self, prompts: Prompts) -> str | None:
+        """Which prompt this task cannot score, and why."""
         for number, prompt in enumerate(prompts, 1):
             try:
                 self.check(prompt)
             except ValueError as error:
-                origin = source if isinstance(source, str) else split
-                raise ValueError(f"{origin}, prompt {number}: {error}") from None
-        return prompts
+                return f"prompt {number}: {error}"
+        return None

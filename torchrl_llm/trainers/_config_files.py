@@ -19,7 +19,7 @@ from ._validation import validate
 from .config import Config
 
 _RECIPES = Path(__file__).parent.parent / "recipes"
-_OPEN_SECTION = "loss.options"
+_OPEN_SECTIONS = ("loss.options", "prompt.chat_options", "scoring.weights")
 
 Setting = tuple[str, Any, str]
 """A dotted key, its value, and where it was given."""
@@ -36,6 +36,10 @@ def load_config(arguments: Sequence[str] = (), *, default: str | Path = "demo") 
     merged = OmegaConf.structured(Config)
     for key, value, origin in [*_from_file(_locate(source, Path()), ()), *map(_from_argument, arguments)]:
         _check_key(key, origin)
+        if key == "reward" and isinstance(value, list):
+            value = ",".join(map(str, value))
+        elif _KEY_TYPES.get(key) == list[str] and isinstance(value, str):
+            value = [value]
         try:
             OmegaConf.update(merged, key, _escaped(value), merge=False)
         except OmegaConfBaseException as error:
@@ -63,7 +67,7 @@ def _keys_under(section: str) -> list[str]:
 
 
 def _check_key(key: str, origin: str) -> None:
-    if key in _KEY_TYPES or key.startswith(f"{_OPEN_SECTION}."):
+    if key in _KEY_TYPES or key.rpartition(".")[0] in _OPEN_SECTIONS:
         return
     if inner := _keys_under(key):
         raise ValueError(f"{origin}{key!r} is a section: set one of {', '.join(inner)}")
@@ -125,7 +129,7 @@ def _from_file(path: Path, including: tuple[Path, ...]) -> Iterator[Setting]:
 def _flattened(section: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[Setting]:
     for name, value in section.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and (key == _OPEN_SECTION or key not in _KEY_TYPES):
+        if isinstance(value, dict) and (key in _OPEN_SECTIONS or key not in _KEY_TYPES):
             yield from _flattened(value, f"{key}.", origin)
         elif value is not None or not _keys_under(key):
             yield key, value, origin

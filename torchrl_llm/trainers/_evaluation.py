@@ -4,9 +4,19 @@ from dataclasses import dataclass
 
 from ..collectors.sync import SyncLLMCollector
 from ..data._rows import TEXT, read, rows_of
+from ..envs._transform import transforms_of
+from ..envs.rethinking import AddThinkingPrompt
 from ._metrics import episodes_of, rollout_metrics
 
-_REPORTED = ("accuracy", "reward", "response_length", "truncated_share", "unscored_share")
+_REPORTED = (
+    "accuracy",
+    "reward",
+    "response_length",
+    "truncated_share",
+    "unscored_share",
+    "turns",
+    "rethought_share",
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,10 @@ class Evaluation:
     prompt: str
     response: str
     """The first prompt and its response, for people to look at."""
+
+
+def sees_answer(collector: SyncLLMCollector) -> bool:
+    return any(not transform.blind for transform in transforms_of(collector.env, AddThinkingPrompt))
 
 
 def evaluate(collector: SyncLLMCollector) -> Evaluation:
@@ -28,6 +42,8 @@ def evaluate(collector: SyncLLMCollector) -> Evaluation:
     ]
     measured = rollout_metrics(rows)
     metrics = {f"eval/{name}": measured[name] for name in _REPORTED if name in measured}
+    if sees_answer(collector):
+        metrics["eval/saw_answer"] = 1
     shown = min(episodes_of(rows), key=lambda episode: int(episode[0]["prompt_id"]))
     prompt = read(shown[0], "prompt")
     prompt = prompt if isinstance(prompt, str) else prompt[-1]["content"]

@@ -40,7 +40,10 @@ def rollout_metrics(rows: Rows) -> dict[str, float]:
         metrics[f"reward/{name}"] = mean(_total(one, ("next", "reward_parts", name)) for one in episodes)
     if read(rows[0], ("next", "correct"), None) is not None:
         metrics["accuracy"] = mean(float(episode[-1]["next", "correct"]) for episode in episodes)
+    if read(rows[0], "rethinking", None) is not None:
+        metrics["rethought_share"] = mean(bool(one[-1]["next", "rethinking", "rounds"]) for one in episodes)
     return metrics | {
+        "turns": len(rows) / len(episodes),
         "sampled_tokens": tokens,
         "response_length": tokens / len(episodes),
         "truncated_share": mean(float(episode[-1][TRUNCATED]) for episode in episodes),

@@ -1,5 +1,6 @@
 """What a run leaves on disk. docs/training.md describes the format."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -49,6 +50,13 @@ class RunFolder:
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with (self.path / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+    def discard(self) -> None:
+        """Free the folder of a run that failed before its first step, for the corrected command."""
+        for name in ("run.json", "config.yaml", "metrics.jsonl"):
+            (self.path / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
 
     def save_model(self, model: Any, tokenizer: Any) -> Path:
         """`model/` appears whole or not at all."""

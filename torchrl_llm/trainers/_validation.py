@@ -5,21 +5,23 @@ from operator import attrgetter
 from typing import Any
 
 from .._checks import check_choice, check_count, check_number
+from ..data._answers import FORMATS
 from ..tasks.registry import get_task
-from ._run_folder import check_unused
+from ._scoring_setup import answer_format
 from .config import Config
 
 _COUNTS = (
     "data.max_prompt_tokens scoring.workers rollout.prompts rollout.max_new_tokens rollout.micro_batch_size "
     "rollout.micro_batch_tokens replay.capacity replay.clear_every loss.fixed_length train.steps "
     "train.epochs train.updates_per_epoch train.micro_batch_size train.micro_batch_tokens "
-    "train.forward_micro_batch_size train.forward_micro_batch_tokens eval.prompts"
+    "train.forward_micro_batch_size train.forward_micro_batch_tokens eval.prompts rollout.max_turns "
+    "rollout.max_context_tokens rethink.max_rounds"
 )
 _COUNTS_FROM_ZERO = "seed advantage.max_refills replay.max_age eval.every"
-_POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm"
+_POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm rollout.tool_timeout"
 _NOT_NEGATIVE = (
     "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff "
-    "train.lr train.weight_decay"
+    "train.lr train.weight_decay loss.likelihood_coeff rethink.probability"
 )
 
 
@@ -40,13 +42,15 @@ def validate(config: Config) -> None:
     check_choice("rollout.backend", config.rollout.backend, ["transformers"])
     _check_sizes(config)
     _check_switches(config)
-    if config.run.dir is not None:
-        check_unused(config.run.dir)
+    _check_dialogue(config)
 
 
 def _check_sizes(config: Config) -> None:
     if config.rollout.group_size < 2:
         raise ValueError("rollout.group_size must be at least 2: an advantage compares samples of one prompt")
+    penalty = config.scoring.length_penalty
+    if penalty and penalty[0] >= config.rollout.max_new_tokens:
+        raise ValueError("scoring.length_penalty has no effect: it starts past rollout.max_new_tokens")
     episodes = config.rollout.prompts * config.rollout.group_size
     if config.train.updates_per_epoch > episodes:
         raise ValueError(f"train.updates_per_epoch is more than the {episodes} episodes of a batch")
@@ -61,7 +65,7 @@ def _drops(config: Config) -> bool:
 
 
 def _check_switches(config: Config) -> None:
-    for key in ("replay", "loss.correction"):
+    for key in ("replay", "loss.correction", "rethink"):
         section = attrgetter(key)(config)
         defaults = asdict(type(section)())
         changed = [name for name, value in asdict(section).items() if value != defaults[name]]
@@ -69,3 +73,33 @@ def _check_switches(config: Config) -> None:
             raise ValueError(f"{key}.{changed[0]} has no effect without {key}.enabled=true")
     if config.advantage.max_refills != Config().advantage.max_refills and not _drops(config):
         raise ValueError("advantage.max_refills has no effect without drop_flat_groups or drop_truncated")
+
+
+def _check_dialogue(config: Config) -> None:
+    check_choice("prompt.thinking", config.prompt.thinking or "none", [*FORMATS, "none"])
+    check_choice("eval.rethink", config.eval.rethink, ["never", "blind", "with_answer"])
+    if ":" not in config.rethink.when:
+        check_choice("rethink.when", config.rethink.when, ["finished", "wrong", "file.py:function"])
+    if config.eval.rethink == "blind" and config.rethink.when == "wrong":
+        raise ValueError("rethink.when=wrong sees the answer, which only eval.rethink=with_answer allows")
+
+    has_turns = bool(config.rethink.enabled or config.tools or config.interaction)
+    if has_turns and config.rollout.max_turns < 2:
+        raise ValueError("rollout.max_turns must be at least 2 for tools, an interaction or rethinking")
+    has_files = config.data.train is not None or config.data.eval is not None
+    needs = [
+        ("prompt.instruction prompt.prefill", answer_format(config) is not None, "prompt.thinking"),
+        ("loss.likelihood_coeff eval.rethink", config.rethink.enabled, "rethink.enabled=true"),
+        ("rollout.max_turns rollout.max_context_tokens", has_turns, "tools, an interaction or rethinking"),
+        ("rollout.tool_timeout", bool(config.tools), "tools"),
+        ("data.prompt_column data.answer_column", has_files, "data.train"),
+        (
+            "scoring.weights scoring.timeout scoring.workers scoring.length_penalty",
+            config.reward is not None or config.interaction is None,
+            "a reward beside the interaction",
+        ),
+    ]
+    for keys, met, need in needs:
+        for key in keys.split():
+            if not met and attrgetter(key)(config) != attrgetter(key)(Config()):
+                raise ValueError(f"{key} has no effect without {need}")

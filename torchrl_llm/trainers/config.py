@@ -14,17 +14,36 @@ class ModelConfig:
 class DataConfig:
     train: str | None = None
     eval: str | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
     max_prompt_tokens: int | None = None
 
 
 @dataclass
 class PromptConfig:
-    template: str | None = None
+    template: str = "{prompt}"
     system: str | None = None
+    examples: list[list[str]] = field(default_factory=list)
+    thinking: str | None = None
+    instruction: str | None = None
+    prefill: bool = False
+    chat_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class RethinkConfig:
+    enabled: bool = False
+    when: str = "finished"
+    probability: float = 1.0
+    max_rounds: int = 1
+    role: str = "assistant"
+    cut_answer: bool | None = None
+    prompts: list[str] = field(default_factory=list)
 
 
 @dataclass
 class ScoringConfig:
+    weights: dict[str, float] = field(default_factory=dict)
     timeout: float | None = 60.0
     workers: int = 1
     length_penalty: list[int] | None = None
@@ -39,6 +58,9 @@ class RolloutConfig:
     max_new_tokens: int = 256
     temperature: float = 1.0
     stop: list[str] = field(default_factory=list)
+    max_turns: int = 8
+    max_context_tokens: int | None = None
+    tool_timeout: float = 30.0
     micro_batch_size: int | None = None
     micro_batch_tokens: int | None = None
 
@@ -79,6 +101,7 @@ class LossConfig:
     kl_to_ref_coeff: float = 0.0
     kl_to_inference_coeff: float = 0.0
     entropy_coeff: float = 0.0
+    likelihood_coeff: float = 0.0
     correction: CorrectionConfig = field(default_factory=CorrectionConfig)
 
 
@@ -100,6 +123,7 @@ class TrainConfig:
 class EvalConfig:
     every: int | None = None
     prompts: int = 96
+    rethink: str = "never"
 
 
 @dataclass
@@ -111,11 +135,14 @@ class RunConfig:
 class Config:
     task: str = "demo"
     reward: str | None = None
+    tools: list[str] = field(default_factory=list)
+    interaction: str | None = None
     mode: str = "sync"
     seed: int = 0
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     prompt: PromptConfig = field(default_factory=PromptConfig)
+    rethink: RethinkConfig = field(default_factory=RethinkConfig)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     advantage: AdvantageConfig = field(default_factory=AdvantageConfig)

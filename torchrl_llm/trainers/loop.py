@@ -14,7 +14,7 @@ from ..data.advantage import check_buffer
 from ..data.ssr_sampler import SSRSampler
 from ..objectives.grpo import GRPOLoss
 from ._display import Display
-from ._evaluation import evaluate
+from ._evaluation import evaluate, sees_answer
 from ._metrics import batch_metrics, episodes_of, rollout_metrics
 from ._run_folder import RunFolder
 from ._updates import update
@@ -43,10 +43,15 @@ def train(
     """
     if collector.replay_buffer is not None:
         raise ValueError("train writes to the buffer itself: make the collector without replay_buffer")
+    if eval_collector is not None and sees_answer(eval_collector) and config.eval.rethink != "with_answer":
+        raise ValueError(
+            "the evaluation's AddThinkingPrompt can see the answer: give it blind=True, or ask for that with "
+            "eval.rethink=with_answer"
+        )
     check_buffer(buffer, collector.env.group_size)
     folder, rng = RunFolder(config), random.Random(config.seed)
     steps, every = config.train.steps, config.eval.every
-    trained_steps = empty_steps = 0
+    logged_steps = trained_steps = empty_steps = 0
     with Display(steps) as display:
         display.say(f"Training {config.model.name} on {loss.model.device}. The run is in {folder.path}")
         try:
@@ -71,6 +76,7 @@ def train(
                 }
                 metrics["tokens_per_second"] = metrics["sampled_tokens"] / metrics["seconds"]
                 folder.log(metrics)
+                logged_steps += 1
                 display.step(metrics)
                 if (
                     eval_collector is not None
@@ -90,6 +96,8 @@ def train(
         finally:
             if trained_steps:
                 display.say(f"The model is in {folder.save_model(loss.model, collector.env.tokenizer)}")
+            elif not logged_steps:
+                folder.discard()
             collector.shutdown()
             if eval_collector is not None:
                 eval_collector.shutdown()
@@ -141,6 +149,8 @@ def _evaluate(collector: SyncLLMCollector, step: int, folder: RunFolder, display
         f"{f'After step {step}' if step else 'Before training'}: {score} on {metrics['eval/prompts']} "
         f"held-out prompts, {metrics['eval/truncated_share']:.0%} of responses cut off"
     )
+    if "eval/saw_answer" in metrics:
+        display.say("  The condition for rethinking could see the answer, so this overstates the model.")
     for label, text in (("prompt:  ", result.prompt), ("response:", result.response)):
         display.say(f"  {label} {text[:_SHOWN_CHARACTERS]}{' [...]' * (len(text) > _SHOWN_CHARACTERS)}")
     display.doing("" if step else "sampling")

@@ -1,0 +1,37 @@
+"""Your own prompts, scored by whether the final answer equals the reference, as a number or as text."""
+
+import re
+from decimal import Decimal
+from typing import Any
+
+from ..data._answers import after_reasoning, marked_answers
+from ._common import require_answer
+from ._numbers import final_number, reference_number
+from .task import Task
+
+# A leading zero makes a code, such as 007, and not a number.
+_NUMERIC = re.compile(r"-?\$?(0|[1-9][\d,]*)(\.\d+)?")
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.split()).strip(" .*\"'").casefold()
+
+
+def _reference(answer: Any) -> Decimal | str:
+    text = str(answer).strip()
+    text = next(reversed(marked_answers(text)), text)
+    try:
+        return reference_number(text) if _NUMERIC.fullmatch(text) else _plain(text)
+    except ValueError:
+        return _plain(text)
+
+
+def correct(response: str, answer: Any) -> bool:
+    reference = _reference(answer)
+    if isinstance(reference, Decimal):
+        return final_number(response) == reference
+    final = after_reasoning(response)
+    return {_plain(given) for given in marked_answers(final) or [final]} == {reference}
+
+
+TASK = Task(sources={}, rewards={"correct": correct}, correct=correct, check=require_answer)

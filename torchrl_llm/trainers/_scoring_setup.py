@@ -1,0 +1,91 @@
+"""Which prompts and scorers a config asks for. This module loads without torch."""
+
+import json
+import random
+import re
+import warnings
+from typing import Any
+
+from ..tasks.registry import get_task
+from ..tasks.task import Prompts
+from .config import Config
+
+
+def answer_format(config: Config) -> str | None:
+    thinking = config.prompt.thinking or get_task(config.task).thinking
+    return None if thinking == "none" else thinking
+
+
+def uses_tasks_reward(config: Config) -> bool:
+    return config.reward is None and config.interaction is None
+
+
+def column_options(config: Config) -> dict[str, Any]:
+    return {"prompt_column": config.data.prompt_column, "answer_column": config.data.answer_column}
+
+
+def keep_column_names(config: Config, prompts: Prompts) -> Prompts:
+    """Rewards and templates may go on using the names of the columns that the config names outright."""
+    names = {"prompt": config.data.prompt_column, "answer": config.data.answer_column}
+    return [
+        {name: prompt[key] for key, name in names.items() if name and key in prompt} | prompt
+        for prompt in prompts
+    ]
+
+
+def load_split(config: Config, split: str, checked: bool = True) -> Prompts:
+    task, source = get_task(config.task), getattr(config.data, split)
+    if source is None:
+        return task.prompts(split)
+    checked = checked and uses_tasks_reward(config)
+    return keep_column_names(config, task.prompts(split, source, checked=checked, **column_options(config)))
+
+
+def load_splits(config: Config) -> tuple[Prompts, Prompts]:
+    """Training and held-out prompts, which never overlap. The held-out ones don't depend on the seed."""
+    training, count = load_split(config, "train"), config.eval.prompts
+    if config.eval.every == 0:
+        if config.data.eval is not None:
+            warnings.warn("data.eval is not read, since eval.every is 0", stacklevel=2)
+        return training, []
+    if config.data.train is not None and config.data.eval is None:
+        held_out = random.Random(0).sample(training, min(count, len(training) // 2))
+    else:
+        held_out = load_split(config, "eval")[:count]
+    seen = set(map(_identity, held_out))
+    training = [prompt for prompt in training if _identity(prompt) not in seen]
+    if not training or not held_out:
+        raise ValueError("too few different prompts to hold some out: set another data.eval, or eval.every=0")
+    return training, held_out
+
+
+def _identity(prompt: dict[str, Any]) -> str:
+    return json.dumps(prompt["prompt"], default=str)
+
+
+def reward_options(config: Config, prompts: Prompts) -> dict[str, Any] | None:
+    """The keywords of `Reward`, or None if an interaction pays all rewards."""
+    task, scoring = get_task(config.task), config.scoring
+    if config.reward is None and config.interaction is not None:
+        return None
+    correct: Any = task.correct
+    if config.reward is not None and (problem := task.first_problem(prompts)):
+        warnings.warn(
+            f"there is no accuracy, since the task {config.task} cannot judge {problem}", stacklevel=2
+        )
+        correct = None
+    return {
+        "reward": task.rewards if config.reward is None else _listed(config.reward),
+        "weights": {**(task.weights if config.reward is None else {}), **scoring.weights},
+        "correct": correct,
+        "length_penalty": scoring.length_penalty,
+        "timeout": scoring.timeout,
+        "workers": scoring.workers,
+    }
+
+
+def _listed(functions: str) -> list[str]:
+    """A path may hold commas, but a function's name ends each entry."""
+    return re.findall(r"\s*(.+?\.py:\w+)\s*(?:,|$)", functions.removeprefix("[").removesuffix("]")) or [
+        functions
+    ]
