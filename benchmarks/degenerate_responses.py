@@ -71,7 +71,8 @@ def main() -> None:
         # Below 10 ms the ratio is noise.
         growth = max((large / small for small, large in times.values() if large > 0.01), default=1)
         print(
-            f"{name}: at most {times[slowest][1]:.2f} s for 1 MB (of {slowest!r}); largest ratio {growth:.1f}",
+            f"{name}: at most {times[slowest][1]:.2f} s for 1 MB (of {slowest!r}); "
+            f"largest ratio {growth:.1f}",
             flush=True,
         )
 

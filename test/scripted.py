@@ -12,7 +12,8 @@ TOOL_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     # Like Qwen3's, it removes earlier reasoning.
     "{{ message.content.split('</think>')[-1] if message.role == 'assistant' else message.content }}"
-    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}"
+    "<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}"
 )
 
 

@@ -227,7 +227,8 @@ def test_a_models_text_cannot_drive_the_terminal(capsys):
 
 
 def test_evaluation_rethinks_only_when_asked_and_says_when_it_saw_the_answer(run, tmp_path, capsys):
-    common = f"train.steps=1 rethink.enabled=true rethink.when={tmp_path}/rewards.py:always rethink.probability=0.5"
+    common = "train.steps=1 rethink.enabled=true rethink.probability=0.5"
+    common += f" rethink.when={tmp_path}/rewards.py:always"
     for mode, turns in [("never", 1), ("blind", 2), ("with_answer", 2)]:
         (step,) = run(f"{common} eval.rethink={mode}", mode)
         assert 0 < step["rethought_share"] == step["turns"] - 1 < 1
