@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-architectures lint bench
+.PHONY: install demo test test-vllm test-architectures lint bench
 
 install: $(INSTALLED)
 
@@ -24,6 +24,18 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# vLLM's own requirements bring gigabytes of CUDA libraries, so it is installed without them.
+.venv-vllm/.installed: pyproject.toml constraints.txt $(wildcard test/vllm_cpu_plugin/*.*)
+	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python -m pip install --quiet -c constraints.txt -e ".[4bit]" -e test/vllm_cpu_plugin hypothesis pytest scipy
+	.venv-vllm/bin/python -m pip install --quiet --no-deps vllm==0.32.0 xgrammar==0.2.8
+	touch $@
+
+# An engine on a CPU patches torch, so each file gets a process of its own.
+test-vllm: .venv-vllm/.installed
+	for file in test/vllm/test_*.py; do .venv-vllm/bin/pytest $$file || exit 1; done
+	.venv-vllm/bin/pytest test/test_scoring.py test/test_policy.py
 
 .venv-trl/.installed: constraints.txt
 	$(PYTHON) -m venv .venv-trl

@@ -12,6 +12,7 @@ from helpers import (
     stack,
     tiny_model,
 )
+from policy_contract import PolicyContract, contract_model
 from scipy.stats import chisquare
 from tensordict import TensorDict
 from transformers import GenerationConfig
@@ -212,3 +213,9 @@ def test_bad_input_is_refused_with_the_cause(model, tokenizer):
     model.model.norm.weight.data.fill_(torch.nan)
     with pytest.raises(FloatingPointError, match="not finite"):
         sample(model, tokenizer, [SHORT])
+
+
+class TestTheContract(PolicyContract):
+    @pytest.fixture
+    def base_policy(self, tokenizer):
+        return TransformersPolicy(contract_model(), tokenizer, max_new_tokens=1)

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from .envs.thinking import ThinkingTemplate as ThinkingTemplate
     from .envs.tools import Tools as Tools
     from .modules.policy import TransformersPolicy as TransformersPolicy
+    from .modules.precision import use_mixed_precision as use_mixed_precision
     from .modules.scoring import compute_log_probs as compute_log_probs
+    from .modules.vllm.local import VLLMEngine as VLLMEngine
+    from .modules.vllm.policy import VLLMPolicy as VLLMPolicy
+    from .modules.vllm.servers import VLLMServers as VLLMServers
     from .objectives.correction import ImportanceCorrection as ImportanceCorrection
     from .objectives.grpo import GRPOLoss as GRPOLoss
     from .objectives.objective import Objective as Objective
@@ -46,11 +50,15 @@ _MODULES = {
     "ThinkingTemplate": "envs.thinking",
     "Tools": "envs.tools",
     "TransformersPolicy": "modules.policy",
+    "VLLMEngine": "modules.vllm.local",
+    "VLLMPolicy": "modules.vllm.policy",
+    "VLLMServers": "modules.vllm.servers",
     "calculator": "envs._calculator",
     "compute_log_probs": "modules.scoring",
     "get_task": "tasks.registry",
     "load_prompts": "data.prompts",
     "policy_objective": "objectives.objective",
+    "use_mixed_precision": "modules.precision",
 }
 __all__ = list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)

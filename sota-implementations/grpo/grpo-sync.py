@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torchrl.envs import TransformedEnv
 
-from torchrl_llm import GRPOLoss, LLMEnv, MCAdvantage, SyncLLMCollector, TransformersPolicy
+from torchrl_llm import GRPOLoss, LLMEnv, MCAdvantage, SyncLLMCollector
 from torchrl_llm.trainers import Config, load_config, parts, train
 
 
@@ -23,8 +23,7 @@ def main(config: Config) -> None:
     transforms = parts.make_transforms(config, prompts, reference)  # templates, tools, Reward, rethinking
     env = TransformedEnv(env, transforms)
 
-    # The policy shares the learner's model, so it always samples from the newest weights.
-    policy = TransformersPolicy(model, tokenizer, **parts.policy_options(config))
+    policy = parts.make_policy(config, model, tokenizer)  # a TransformersPolicy or a VLLMPolicy
     collector = SyncLLMCollector(env, policy)
 
     # Rows get their advantage on the way into the buffer, once their group is complete.
@@ -43,7 +42,7 @@ def main(config: Config) -> None:
         buffer=buffer,
         loss=loss,
         optimizer=optimizer,
-        eval_collector=parts.make_eval_collector(config, model, tokenizer, held_out),
+        eval_collector=parts.make_eval_collector(config, policy, tokenizer, held_out),
     )
 
 

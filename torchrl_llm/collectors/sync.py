@@ -69,6 +69,8 @@ class SyncLLMCollector(BaseCollector):
             if self.pre_collect_hook is not None:
                 self.pre_collect_hook()
             batch = self._play()
+            if hasattr(self.policy, "rest"):
+                self.policy.rest()
             self._iter += 1
             self._frames += len(batch)
             if self.post_collect_hook is not None:
@@ -111,11 +113,10 @@ class SyncLLMCollector(BaseCollector):
         """Serves `update_policy_weights_`. A policy that shares the learner's model needs no weights."""
         if model_id not in (None, "policy"):
             raise KeyError(f"this collector has only the model 'policy', not {model_id!r}")
-        policy: Any = self.policy
-        if weights is not None and weights is not policy and weights is not policy.model:
-            policy.model.load_state_dict(_named_weights(weights, policy))
-        if hasattr(policy, "version"):
-            policy.version += 1
+        if hasattr(self.policy, "update_weights"):
+            self.policy.update_weights(weights)
+        elif weights is not None:
+            raise TypeError("this policy has no update_weights method to take the weights")
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self.env.set_seed(seed)
@@ -149,6 +150,8 @@ class SyncLLMCollector(BaseCollector):
     ) -> None:
         if close_env:
             self.env.close(raise_if_closed=False)
+            if hasattr(self.policy, "close"):
+                self.policy.close()
 
 
 def _has_state(policy: object) -> bool:
@@ -158,15 +161,3 @@ def _has_state(policy: object) -> bool:
 def _layers(env: EnvBase) -> list[EnvBase]:
     """A `TransformedEnv` saves its transforms only, and not the env beneath them."""
     return [env, *_layers(env.base_env)] if isinstance(env, TransformedEnv) else [env]
-
-
-def _named_weights(weights: Any, policy: Any) -> Mapping[str, torch.Tensor]:
-    if isinstance(weights, type(policy)):
-        weights = weights.model
-    if isinstance(weights, nn.Module):
-        return weights.state_dict()
-    if isinstance(weights, TensorDictBase):
-        # `TensorDict.from_module` also takes the buffers that a state dict leaves out.
-        unsaved = dict(policy.model.named_buffers()).keys() - policy.model.state_dict().keys()
-        return {name: value for name, value in weights.flatten_keys(".").items() if name not in unsaved}
-    return weights

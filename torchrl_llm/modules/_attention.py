@@ -88,10 +88,13 @@ def _register() -> None:
     AttentionMaskInterface.register(IMPLEMENTATION, _make_mask)
 
 
+@torch.compiler.disable
 def _make_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Mask:
     return Mask(_layout.get(), mask_function)
 
 
+# A layout changes with every batch, so compiled code must not specialise on it.
+@torch.compiler.disable
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -108,6 +111,10 @@ def _attend(
             raise NotImplementedError(f"its attention takes {name!r}")
     if not isinstance(attention_mask, Mask) or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
         raise NotImplementedError("its attention builds its own mask or keys")
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (
+            states.to(torch.get_autocast_dtype(query.device.type)) for states in (query, key, value)
+        )
     scores = Scores(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
     query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
     return attention_mask.layout.attend(query, key, value, attention_mask, scores).unsqueeze(0), None

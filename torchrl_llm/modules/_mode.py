@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ._attention import IMPLEMENTATION
+from .precision import is_mixed
 
 
 @contextmanager
@@ -30,6 +31,8 @@ def replaced(target: object, name: str, value: object) -> Iterator[None]:
 def borrowed(model: nn.Module, *, packed: bool) -> Iterator[None]:
     """Turn dropout off, while activation checkpointing stays on where the user enabled it."""
     with _deterministic(model, packed), ExitStack() as stack:
+        if is_mixed(model):
+            stack.enter_context(torch.autocast(next(model.parameters()).device.type, torch.bfloat16))
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                 checkpoint = functools.partial(_checkpoint, layer, packed, layer._gradient_checkpointing_func)

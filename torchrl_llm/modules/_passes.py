@@ -31,6 +31,7 @@ def run_model(model: nn.Module, head: Head, read: Reader, **inputs: Any) -> tupl
         return read(output.logits.flatten(0, 1)), output
     results = []
 
+    @torch.compiler.disable
     def read_states(states: Tensor) -> Tensor:
         results.append(read(states.flatten(0, 1)))
         return states.new_zeros(*states.shape[:2], 1)

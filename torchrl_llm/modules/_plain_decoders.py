@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from transformers import Cache
 
 from ._head import Head
 from ._passes import input_device, run_model
+from ._weights import inner_model
 
 
 def _last_logits(model: nn.Module, head: Head, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
@@ -34,8 +35,7 @@ class CacheDecoder:
         self._argument, self._prompt_cache = next(
             (name, value) for name, value in output.items() if isinstance(value, Cache)
         )
-        inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-        self._takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
+        self._takes_positions = "position_ids" in inspect.signature(inner_model(model).forward).parameters
 
     def start(self, prompt_of_row: list[int]) -> Tensor:
         self._cache = copy.deepcopy(self._prompt_cache)

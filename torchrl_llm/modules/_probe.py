@@ -16,6 +16,7 @@ from ._mode import borrowed, replaced
 from ._passes import PaddedPass, Pass, TreePass, input_device
 from ._plain_decoders import CacheDecoder, RecomputingDecoder
 from ._shared_decoder import SharedPromptDecoder
+from .precision import is_mixed
 
 logger = logging.getLogger("torchrl_llm")
 
@@ -52,7 +53,7 @@ def find_paths(model: nn.Module) -> Paths:
     # A hook on the head may change the logits, so a new one calls for a new probe.
     hooks = list(head._forward_hooks) if (head := linear_head(model)) else []
     if model not in _known or _known[model][0] != hooks:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             _known[model] = hooks, _Probe(model).paths()
     return _known[model][1]
 
@@ -178,5 +179,7 @@ class _Probe:
 
 def _computes_in_fp32(model: nn.Module, device: torch.device) -> bool:
     reduced_products = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    wide = all(parameter.dtype in (torch.float32, torch.float64) for parameter in model.parameters())
-    return wide and not reduced_products and not torch.is_autocast_enabled(device.type)
+    wide = not any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in model.parameters())
+    return (
+        wide and not reduced_products and not is_mixed(model) and not torch.is_autocast_enabled(device.type)
+    )

@@ -17,6 +17,7 @@ class Sample:
     """A response in the making. It has its own random stream, so batching does not change it."""
 
     stream: random.Random
+    group_id: Tensor | None
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finish_reason: str | None = None

@@ -19,7 +19,7 @@ from ._validation import validate
 from .config import Config
 
 _RECIPES = Path(__file__).parent.parent / "recipes"
-_OPEN_SECTIONS = ("loss.options", "prompt.chat_options", "scoring.weights")
+_OPEN_SECTIONS = ("loss.options", "prompt.chat_options", "scoring.weights", "vllm.options")
 
 Setting = tuple[str, Any, str]
 """A dotted key, its value, and where it was given."""

@@ -16,6 +16,7 @@ from ..envs.thinking import ThinkingTemplate
 from ..envs.tools import Tools
 from ..tasks.registry import get_task
 from ..tasks.task import Prompts
+from ._model_setup import reference_is_the_learner
 from ._scoring_setup import answer_format, reward_options
 from .config import Config
 
@@ -63,7 +64,11 @@ def make_transforms(
             size, tokens = config.train.micro_batch_size, config.train.micro_batch_tokens
         transforms.append(
             KLReward(
-                reference, coeff=config.scoring.kl_coeff, micro_batch_size=size, micro_batch_tokens=tokens
+                reference,
+                coeff=config.scoring.kl_coeff,
+                adapter_off=reference_is_the_learner(config),
+                micro_batch_size=size,
+                micro_batch_tokens=tokens,
             )
         )
     return Compose(*transforms)

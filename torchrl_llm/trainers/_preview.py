@@ -11,9 +11,9 @@ from ..envs.llm_env import LLMEnv
 from ..tasks.registry import get_task
 from ._display import printable
 from ._env_setup import dialogue_transforms
+from ._model_setup import load_tokenizer
 from ._scoring_setup import load_split, reward_options, uses_tasks_reward
 from .config import Config
-from .parts import load_tokenizer
 
 
 def preview(config: Config, count: int) -> Iterator[str]:

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -58,10 +58,10 @@ class RunFolder:
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
-    def save_model(self, model: Any, tokenizer: Any) -> Path:
+    def save_model(self, write: Callable[[Path], object], tokenizer: Any) -> Path:
         """`model/` appears whole or not at all."""
         unfinished = self.path / "model.unfinished"
-        model.save_pretrained(unfinished)
+        write(unfinished)
         tokenizer.save_pretrained(unfinished)
         return unfinished.rename(self.path / "model")
 

@@ -15,9 +15,9 @@ _COUNTS = (
     "rollout.micro_batch_tokens replay.capacity replay.clear_every loss.fixed_length train.steps "
     "train.epochs train.updates_per_epoch train.micro_batch_size train.micro_batch_tokens "
     "train.forward_micro_batch_size train.forward_micro_batch_tokens eval.prompts rollout.max_turns "
-    "rollout.max_context_tokens rethink.max_rounds"
+    "rollout.max_context_tokens rethink.max_rounds lora.rank lora.alpha"
 )
-_COUNTS_FROM_ZERO = "seed advantage.max_refills replay.max_age eval.every"
+_COUNTS_FROM_ZERO = "seed advantage.max_refills replay.max_age eval.every train.warmup_steps vllm.servers"
 _POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm rollout.tool_timeout"
 _NOT_NEGATIVE = (
     "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff "
@@ -39,10 +39,14 @@ def validate(config: Config) -> None:
         check_number(key, value)
     get_task(config.task)
     check_choice("mode", config.mode, ["sync"])
-    check_choice("rollout.backend", config.rollout.backend, ["transformers"])
+    check_choice("rollout.backend", config.rollout.backend, ["transformers", "vllm"])
+    check_choice("model.precision", config.model.precision, ["fp32", "bf16"])
+    check_choice("lora.export", config.lora.export, ["merged", "adapter"])
+    check_choice("train.decay", config.train.decay, ["constant", "linear", "cosine"])
     _check_sizes(config)
     _check_switches(config)
     _check_dialogue(config)
+    _check_hardware(config)
 
 
 def _check_sizes(config: Config) -> None:
@@ -65,7 +69,7 @@ def _drops(config: Config) -> bool:
 
 
 def _check_switches(config: Config) -> None:
-    for key in ("replay", "loss.correction", "rethink"):
+    for key in ("replay", "loss.correction", "rethink", "lora"):
         section = attrgetter(key)(config)
         defaults = asdict(type(section)())
         changed = [name for name, value in asdict(section).items() if value != defaults[name]]
@@ -99,6 +103,29 @@ def _check_dialogue(config: Config) -> None:
             "a reward beside the interaction",
         ),
     ]
+    _check_needs(config, needs)
+
+
+def _check_hardware(config: Config) -> None:
+    vllm, uses_vllm = config.vllm, config.rollout.backend == "vllm"
+    if vllm.servers and vllm.urls:
+        raise ValueError("give vllm.servers, to start some, or vllm.urls, of running ones, but not both")
+    if config.model.load_in_4bit and not config.lora.enabled:
+        raise ValueError("model.load_in_4bit needs lora.enabled=true: 4-bit weights cannot be trained")
+    of_servers = "vllm.transfer vllm.weights_dir vllm.timeout vllm.retries"
+    needs = [
+        ("vllm.servers vllm.urls vllm.options", uses_vllm, "rollout.backend=vllm"),
+        (of_servers, bool(vllm.servers or vllm.urls), "vllm.servers or vllm.urls"),
+        ("vllm.gpus vllm.host", bool(vllm.servers), "vllm.servers"),
+        ("vllm.trainer_address", vllm.transfer == "nccl", "vllm.transfer=nccl"),
+        ("rollout.device", not uses_vllm, "rollout.backend=transformers; for vLLM there is vllm.gpus"),
+        ("model.reference_device", bool(config.loss.kl_to_ref_coeff or config.scoring.kl_coeff), "a KL term"),
+        ("train.decay", config.train.warmup_steps < config.train.steps, "steps after the warm-up"),
+    ]
+    _check_needs(config, needs)
+
+
+def _check_needs(config: Config, needs: list[tuple[str, bool, str]]) -> None:
     for keys, met, need in needs:
         for key in keys.split():
             if not met and attrgetter(key)(config) != attrgetter(key)(Config()):

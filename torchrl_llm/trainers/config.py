@@ -8,6 +8,34 @@ from typing import Any
 class ModelConfig:
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     device: str = "auto"
+    reference_device: str | None = None
+    precision: str = "fp32"
+    load_in_4bit: bool = False
+    activation_checkpointing: bool = False
+    compile: bool = False
+
+
+@dataclass
+class LoraConfig:
+    enabled: bool = False
+    rank: int = 16
+    alpha: int = 32
+    targets: list[str] = field(default_factory=list)
+    export: str = "merged"
+
+
+@dataclass
+class VLLMConfig:
+    servers: int = 0
+    urls: list[str] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    gpus: list[str] = field(default_factory=list)
+    host: str = "127.0.0.1"
+    transfer: str = "files"
+    weights_dir: str | None = None
+    trainer_address: str = "127.0.0.1"
+    timeout: float = 600.0
+    retries: int = 3
 
 
 @dataclass
@@ -53,6 +81,7 @@ class ScoringConfig:
 @dataclass
 class RolloutConfig:
     backend: str = "transformers"
+    device: str | None = None
     prompts: int = 4
     group_size: int = 8
     max_new_tokens: int = 256
@@ -109,6 +138,8 @@ class LossConfig:
 class TrainConfig:
     steps: int = 100
     lr: float = 1e-6
+    warmup_steps: int = 0
+    decay: str = "constant"
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
     epochs: int = 1
@@ -140,11 +171,13 @@ class Config:
     mode: str = "sync"
     seed: int = 0
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     prompt: PromptConfig = field(default_factory=PromptConfig)
     rethink: RethinkConfig = field(default_factory=RethinkConfig)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    vllm: VLLMConfig = field(default_factory=VLLMConfig)
     advantage: AdvantageConfig = field(default_factory=AdvantageConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
     loss: LossConfig = field(default_factory=LossConfig)

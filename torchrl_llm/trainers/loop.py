@@ -1,6 +1,6 @@
 """The training loop, which the command and the scripts share."""
 
-import random
+import functools
 import time
 from pathlib import Path
 
@@ -15,9 +15,12 @@ from ..data.ssr_sampler import SSRSampler
 from ..objectives.grpo import GRPOLoss
 from ._display import Display
 from ._evaluation import evaluate, sees_answer
+from ._guard import GapGuard
+from ._memory import SAMPLING, advising
 from ._metrics import batch_metrics, episodes_of, rollout_metrics
+from ._model_setup import save_model
 from ._run_folder import RunFolder
-from ._updates import update
+from ._updates import Updater
 from .config import Config
 
 _MOST_EMPTY_STEPS = 10
@@ -49,7 +52,7 @@ def train(
             "eval.rethink=with_answer"
         )
     check_buffer(buffer, collector.env.group_size)
-    folder, rng = RunFolder(config), random.Random(config.seed)
+    folder, update, guard = RunFolder(config), Updater(loss, optimizer, config), GapGuard(loss.model)
     steps, every = config.train.steps, config.eval.every
     logged_steps = trained_steps = empty_steps = 0
     with Display(steps) as display:
@@ -63,9 +66,11 @@ def train(
                 sampled = time.perf_counter()
                 if len(batch):
                     loss.policy_version = collector.policy_version
-                    metrics |= update(loss, optimizer, batch, config.train, rng)
-                    collector.update_policy_weights_(loss.model)
+                    metrics |= update(batch, step)
                     trained_steps += 1
+                    if warning := guard.warning(metrics.get("log_prob_gap")):
+                        display.say(warning)
+                    collector.update_policy_weights_(loss.model)
                 ended = time.perf_counter()
 
                 metrics = {
@@ -95,7 +100,8 @@ def train(
                     )
         finally:
             if trained_steps:
-                display.say(f"The model is in {folder.save_model(loss.model, collector.env.tokenizer)}")
+                write = functools.partial(save_model, config, loss.model)
+                display.say(f"The model is in {folder.save_model(write, collector.env.tokenizer)}")
             elif not logged_steps:
                 folder.discard()
             collector.shutdown()
@@ -104,6 +110,7 @@ def train(
     return folder.path
 
 
+@advising(SAMPLING)
 def _collect(
     collector: SyncLLMCollector, buffer: ReplayBuffer, config: Config, is_first: bool
 ) -> tuple[TensorDictBase, dict[str, float]]:
@@ -135,6 +142,7 @@ def _collect(
     return batch, metrics | {"refills": rollouts - 1, "skipped_prompts": len(collector.env.skipped_prompts)}
 
 
+@advising(SAMPLING)
 def _evaluate(collector: SyncLLMCollector, step: int, folder: RunFolder, display: Display) -> None:
     display.doing("evaluating")
     result = evaluate(collector)

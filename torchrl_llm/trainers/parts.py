@@ -1,6 +1,5 @@
 """From sections of a config to the parts of a run. A script can use some, and make the rest itself."""
 
-import copy
 from dataclasses import asdict
 from typing import Any
 
@@ -8,63 +7,25 @@ import torch
 from torch import nn
 from torchrl.data import LazyStackStorage, ReplayBuffer
 from torchrl.envs import TransformedEnv
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ..collectors.sync import SyncLLMCollector
 from ..data.advantage import MCAdvantage
 from ..data.ssr_buffer import SSRReplayBuffer
 from ..envs.llm_env import LLMEnv
-from ..modules.policy import TransformersPolicy
+from ..modules._base_policy import BasePolicy
 from ..objectives.correction import ImportanceCorrection
 from ..objectives.grpo import GRPOLoss
 from ..tasks.task import Prompts
 from ._env_setup import env_options as env_options
 from ._env_setup import make_transforms as make_transforms
+from ._model_setup import load_model as load_model
+from ._model_setup import make_reference as make_reference
+from ._model_setup import reference_is_the_learner
+from ._policy_setup import make_policy as make_policy
 from ._scoring_setup import load_splits as load_splits
 from .config import Config
 
 _UNBOUNDED_ROWS = 1 << 30
-
-
-def load_tokenizer(config: Config) -> Any:
-    return _pretrained(AutoTokenizer, config)
-
-
-def load_model(config: Config) -> tuple[Any, Any]:
-    """The model and its tokenizer. Weights are fp32, in which small updates don't round away."""
-    device, tokenizer = _find_device(config.model.device), load_tokenizer(config)
-    torch.manual_seed(config.seed)
-    return _pretrained(AutoModelForCausalLM, config, dtype=torch.float32).to(device), tokenizer
-
-
-def _pretrained(kind: Any, config: Config, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(config.model.name, **options)
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"model.name={config.model.name} did not load: {str(error).splitlines()[0]}"
-        ) from error
-
-
-def _find_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"model.device={name} is not available: {str(error).splitlines()[0]}") from None
-
-
-def make_reference(config: Config, model: nn.Module) -> nn.Module | None:
-    """A frozen copy of the model as it is now, if a KL term needs one."""
-    needed = config.loss.kl_to_ref_coeff or config.scoring.kl_coeff
-    return copy.deepcopy(model).requires_grad_(False) if needed else None
-
-
-def policy_options(config: Config) -> dict[str, Any]:
-    """The keywords of `TransformersPolicy`."""
-    names = ("max_new_tokens", "temperature", "stop", "micro_batch_size", "micro_batch_tokens")
-    return {name: getattr(config.rollout, name) for name in names} | {"seed": config.seed}
 
 
 def advantage_options(config: Config) -> dict[str, Any]:
@@ -83,7 +44,8 @@ def loss_options(config: Config, reference: nn.Module | None) -> dict[str, Any]:
         options["correction"] = ImportanceCorrection(**_without(loss.correction, "enabled"))
     if clashes := options.keys() & loss.options.keys():
         raise ValueError(f"loss.options is for the objective's own options, and {min(clashes)!r} is not one")
-    return options | loss.options | {"ref_model": reference if loss.kl_to_ref_coeff else None}
+    is_separate = loss.kl_to_ref_coeff and not reference_is_the_learner(config)
+    return options | loss.options | {"ref_model": reference if is_separate else None}
 
 
 def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
@@ -92,17 +54,22 @@ def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
     return ReplayBuffer(storage=LazyStackStorage(_UNBOUNDED_ROWS), transform=advantage)
 
 
+def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return torch.optim.AdamW(trained, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True)
+
+
 def make_eval_collector(
-    config: Config, model: nn.Module, tokenizer: Any, prompts: Prompts
+    config: Config, policy: BasePolicy, tokenizer: Any, prompts: Prompts
 ) -> SyncLLMCollector | None:
     """Answers every held-out prompt once a batch, greedily, without touching the training's generators."""
     if not prompts:
         return None
     sizes: dict[str, Any] = {"group_size": 1, "prompts_per_batch": len(prompts), "shuffle": False}
     env = LLMEnv(prompts, tokenizer, **env_options(config) | sizes)
-    greedy: dict[str, Any] = {"temperature": 0}
-    policy = TransformersPolicy(model, tokenizer, **policy_options(config) | greedy)
-    return SyncLLMCollector(TransformedEnv(env, make_transforms(config, prompts, evaluation=True)), policy)
+    return SyncLLMCollector(
+        TransformedEnv(env, make_transforms(config, prompts, evaluation=True)), policy.greedy()
+    )
 
 
 def make_parts(config: Config) -> dict[str, Any]:
@@ -114,14 +81,14 @@ def make_parts(config: Config) -> dict[str, Any]:
     env = TransformedEnv(
         LLMEnv(prompts, tokenizer, **env_options(config)), make_transforms(config, prompts, reference)
     )
-    policy = TransformersPolicy(model, tokenizer, **policy_options(config))
-    lr, decay = config.train.lr, config.train.weight_decay
+    loss = GRPOLoss(model, **loss_options(config, reference))
+    policy = make_policy(config, model, tokenizer)  # Last, since an engine takes long to start.
     return {
         "collector": SyncLLMCollector(env, policy),
         "buffer": make_buffer(config, advantage),
-        "loss": GRPOLoss(model, **loss_options(config, reference)),
-        "optimizer": torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=decay, fused=True),
-        "eval_collector": make_eval_collector(config, model, tokenizer, held_out),
+        "loss": loss,
+        "optimizer": make_optimizer(config, model),
+        "eval_collector": make_eval_collector(config, policy, tokenizer, held_out),
     }
 
 

@@ -1,0 +1,141 @@
+"""What every policy must do. A test class inherits this, and gives the fixture `base_policy`."""
+
+import copy
+import random
+
+import pytest
+import torch
+from helpers import EOS, assert_sampler_is_exact, row, stack, tiny_model
+from multi_turn import make_env
+from scipy.stats import chisquare
+from torchrl.collectors import Collector
+
+from torchrl_llm import GRPOLoss, MCAdvantage, SyncLLMCollector
+from torchrl_llm.modules._base_policy import BasePolicy
+from torchrl_llm.modules._micro_batches import Budget
+
+SHORT = [30, 31, 32]
+# Longer than a block of vLLM's prefix cache.
+LONG = [random.Random(index).randrange(3, 260) for index in range(300)]
+
+
+def contract_model(seed=0):
+    """Heads are as narrow as vLLM's CPU back end allows, and the embeddings are tied."""
+    return tiny_model(seed=seed, hidden_size=64, head_dim=32, max_position_embeddings=512)
+
+
+def responses(batch):
+    return [one["tokens", "response"].tolist() for one in batch]
+
+
+def sample(policy, prompts):
+    return policy(stack(row(prompt) for prompt in prompts))
+
+
+class PolicyContract:
+    @pytest.fixture
+    def make(self, base_policy, tokenizer):
+        """A policy with these options and weights, on the one engine of the class."""
+
+        def make_policy(model=None, micro_batch_size=None, **options):
+            settings = {"max_new_tokens": 12, "temperature": 1.0, "ignore_eos": False, "stop": (), "seed": 0}
+            policy, kept = copy.copy(base_policy), dict(vars(base_policy))
+            BasePolicy.__init__(policy, model or contract_model(), tokenizer, **settings | options)
+            vars(policy).update({name: kept[name] for name in kept.keys() - vars(policy).keys()})
+            policy._budget = Budget.of(micro_batch_size, None)
+            policy._load(None)
+            return policy
+
+        return make_policy
+
+    @pytest.mark.parametrize("temperature", [0, 0.5, 1.0])
+    def test_log_probs_match_a_plain_forward_pass(self, make, temperature):
+        policy = make(temperature=temperature)
+        batch = sample(policy, [LONG, SHORT, LONG, [7]])
+        assert [one["tokens", "prompt"].tolist() for one in batch] == [LONG, SHORT, LONG, [7]]
+        assert batch["temperature"].tolist() == [temperature] * 4
+        assert_sampler_is_exact(policy.model, batch)
+
+    def test_the_greedy_twin_equals_generate(self, make):
+        policy = make()
+        expected = policy.model.generate(torch.tensor([SHORT]), max_new_tokens=12, do_sample=False)[0, 3:]
+        assert responses(sample(policy.greedy(), [SHORT])) == [expected.tolist()]
+        assert responses(sample(policy, [SHORT])) == responses(sample(make(), [SHORT]))
+
+    def test_tokens_are_drawn_with_the_probabilities_that_are_reported(self, make):
+        model = contract_model()
+        expected = model(torch.tensor([SHORT])).logits[0, -1].detach().double().div(0.5).softmax(-1)
+        drawn = torch.tensor(
+            responses(sample(make(max_new_tokens=1, temperature=0.5), [SHORT] * 300))
+        ).flatten()
+        likeliest = expected.topk(3).indices
+        counts, shares = [int((drawn == token).sum()) for token in likeliest], expected[likeliest].tolist()
+        assert (
+            chisquare([*counts, 300 - sum(counts)], [300 * p for p in [*shares, 1 - sum(shares)]]).pvalue
+            > 0.01
+        )
+
+    def test_responses_stop_at_the_models_tokens_at_strings_and_at_the_limit(self, make, tokenizer):
+        model, stops = contract_model(), list(range(EOS, 260, 20))
+        model.generation_config.eos_token_id = stops
+        strings = [chr(code) for code in range(ord("a"), ord("k"))]
+        batch = sample(make(model, stop=strings), [SHORT] * 24)
+        assert {one["finish_reason"] for one in batch} == {"stop_token", "stop_string", "length"}
+        for one, (*earlier, last) in zip(batch, responses(batch), strict=True):
+            assert not set(earlier) & set(stops)
+            assert not set(tokenizer.decode(earlier)) & set(strings)
+            by_string = "stop_string" if set(tokenizer.decode([last])) & set(strings) else "length"
+            assert one["finish_reason"] == ("stop_token" if last in stops else by_string)
+            assert one["text", "response"] == tokenizer.decode(earlier + [last] * (last not in stops))
+        assert_sampler_is_exact(model, batch)
+        assert {len(one) for one in responses(sample(make(model, ignore_eos=True), [SHORT] * 8))} == {12}
+
+    def test_the_seed_decides_the_samples_and_batching_does_not(self, make):
+        first = responses(sample(make(), [SHORT] * 4))
+        assert len(set(map(tuple, first))) == 4
+        assert first == responses(sample(make(micro_batch_size=3), [SHORT] * 4))
+        assert first != responses(sample(make(seed=1), [SHORT] * 4))
+
+    @pytest.mark.parametrize("form", [lambda model: model, lambda model: model.state_dict(), torch.compile])
+    def test_after_a_sync_a_long_prompt_is_scored_by_the_new_weights_alone(self, make, form):
+        policy, newer = make(), contract_model(seed=1)
+        sample(policy, [LONG])
+        policy.update_weights(form(newer))
+        policy.rest()
+        batch = sample(policy, [LONG])
+        assert batch["policy_version"].tolist() == [1]
+        assert_sampler_is_exact(newer, batch)
+
+    def test_weights_that_do_not_fit_are_refused_whole(self, make):
+        policy, weights = make(), contract_model(seed=1).state_dict()
+        for bad in (
+            {**weights, "extra.weight": torch.zeros(1)},
+            dict(list(weights.items())[1:]),
+            tiny_model("qwen3"),
+        ):
+            with pytest.raises(RuntimeError, match="don't fit"):
+                policy.update_weights(bad)
+        assert_sampler_is_exact(contract_model(), sample(policy, [SHORT]))
+
+    @pytest.mark.parametrize("stock", [False, True])
+    def test_training_keeps_the_gap_closed_and_the_embeddings_tied(self, make, tokenizer, stock):
+        policy = make(max_new_tokens=4)
+        if stock:
+            options = {"use_buffers": False, "weight_updater": policy.weight_updater}
+            collector = Collector(make_env(tokenizer), policy, frames_per_batch=6, **options)
+        else:
+            collector = SyncLLMCollector(make_env(tokenizer, turns=3), policy)
+        loss, optimizer = (
+            GRPOLoss(policy.model),
+            torch.optim.AdamW(policy.model.parameters(), 1e-2, fused=True),
+        )
+        for version in range(3):
+            batch = collector.next()
+            assert (batch["policy_version"] == version).all()
+            output = loss.backward(MCAdvantage(3).inv(batch))
+            assert output["fresh_tokens"] > 0
+            assert output["log_prob_gap"] < 1e-4
+            optimizer.step()
+            optimizer.zero_grad()
+            collector.update_policy_weights_()
+        assert policy.model.lm_head.weight is policy.model.model.embed_tokens.weight

@@ -1,0 +1,149 @@
+"""From a config to its models, with the options for memory and precision, and back to a saved model."""
+
+import copy
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..modules._reference import has_adapter
+from ..modules._weights import write_adapter, write_checkpoint
+from ..modules.precision import use_mixed_precision
+from ._memory import LOADING, advising
+from .config import Config
+
+
+def find_device(name: str, key: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"{key}={name} is not available: {str(error).splitlines()[0]}") from None
+
+
+def _pretrained(kind: Any, config: Config, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(config.model.name, **options)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"model.name={config.model.name} did not load: {str(error).splitlines()[0]}"
+        ) from error
+
+
+def load_tokenizer(config: Config) -> Any:
+    return _pretrained(AutoTokenizer, config)
+
+
+@advising(LOADING)
+def load_model(config: Config) -> tuple[Any, Any]:
+    """The model and its tokenizer. Trained weights are always fp32, so that updates don't round away."""
+    settings = config.model
+    device, tokenizer = find_device(settings.device, "model.device"), load_tokenizer(config)
+    torch.manual_seed(config.seed)
+    is_bf16 = settings.precision == "bf16"
+    dtype = torch.bfloat16 if is_bf16 and config.lora.enabled else torch.float32
+    if settings.load_in_4bit:
+        model = _load_in_4bit(config, dtype, device)
+    else:
+        model = _pretrained(AutoModelForCausalLM, config, dtype=dtype).to(device)
+    if settings.activation_checkpointing:
+        # transformers renamed this in the range of releases that we support.
+        enable = (
+            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        )
+        enable()
+    if config.lora.enabled:
+        model = _with_lora(model, config)
+    if settings.compile:
+        _compile_layers(model)
+    return use_mixed_precision(model) if is_bf16 else model, tokenizer
+
+
+def _load_in_4bit(config: Config, dtype: torch.dtype, device: torch.device) -> Any:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise ImportError(
+            '4-bit weights need bitsandbytes: in a clone of torchrl_llm, run pip install ".[4bit]"'
+        )
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    model = _pretrained(
+        AutoModelForCausalLM, config, dtype=dtype, quantization_config=quantization, device_map=device
+    )
+    for module in model.modules():
+        # On some CPUs, the first pass without gradients would repack a layer for a kernel that has none.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def _with_lora(model: Any, config: Config) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    lora = config.lora
+    settings = LoraConfig(
+        task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets or "all-linear"
+    )
+    adapted = get_peft_model(model, settings)
+    for target in lora.targets:
+        if not any(name == target or name.endswith(f".{target}") for name in adapted.targeted_module_names):
+            raise ValueError(f"lora.targets has {target!r}, but the model has no such layer")
+    return adapted
+
+
+def _compile_layers(model: nn.Module) -> None:
+    """In place and layer by layer: names stay as they are, and all layers share the compiled code."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise ValueError(f"model.compile finds no layers to compile in {type(model).__name__}")
+    for layer in layers:
+        layer.compile(dynamic=True)
+
+
+def frozen_copy(config: Config, model: nn.Module, device: str | None, key: str) -> nn.Module:
+    target = None if device is None else find_device(device, key)
+    twin = copy.deepcopy(model).requires_grad_(False)
+    if config.model.compile:  # A copy loses its compiled code.
+        _compile_layers(twin)
+    return twin if target is None else twin.to(target)
+
+
+def reference_is_the_learner(config: Config) -> bool:
+    return config.lora.enabled and config.model.reference_device is None
+
+
+@advising(LOADING)
+def make_reference(config: Config, model: nn.Module) -> nn.Module | None:
+    """A frozen copy of the model, if a KL term needs one. With LoRA it is the model, with its adapter off."""
+    if not (config.loss.kl_to_ref_coeff or config.scoring.kl_coeff):
+        return None
+    if reference_is_the_learner(config):
+        return model
+    return frozen_copy(config, model, config.model.reference_device, "model.reference_device")
+
+
+def save_model(config: Config, model: Any, folder: Path) -> None:
+    if not has_adapter(model):
+        model.save_pretrained(folder)
+    elif config.lora.export == "adapter":
+        write_adapter(model, folder)
+    else:
+        _merged(model, folder.parent).save_pretrained(folder)
+
+
+def _merged(model: Any, scratch: Path) -> Any:
+    """An fp32 copy: merged into bf16 or 4-bit weights, much of the adapter would round away."""
+    from peft import PeftModel
+
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        write_checkpoint(model, torch.float32, Path(folder, "base"))
+        write_adapter(model, Path(folder, "adapter"))
+        base = AutoModelForCausalLM.from_pretrained(Path(folder, "base"), dtype=torch.float32)
+        base.generation_config = model.generation_config
+        return PeftModel.from_pretrained(base, Path(folder, "adapter"), torch_device="cpu").merge_and_unload()
