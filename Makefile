@@ -34,7 +34,7 @@ lint: $(INSTALLED)
 
 # An engine on a CPU patches torch, so each file gets a process of its own.
 test-vllm: .venv-vllm/.installed
-	for file in test/vllm/test_*.py; do .venv-vllm/bin/pytest $$file || exit 1; done
+	for file in test/real_vllm/test_*.py; do .venv-vllm/bin/pytest $$file || exit 1; done
 	.venv-vllm/bin/pytest test/test_scoring.py test/test_policy.py
 
 .venv-trl/.installed: constraints.txt

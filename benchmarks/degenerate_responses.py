@@ -63,7 +63,7 @@ def seconds(score, response: str) -> float:
 
 def main() -> None:
     scorers = {name: scorer_of(name) for name in ("custom", "gsm8k", "countdown", "math", "ifeval")}
-    scorers["tool calls and cuts"] = lambda response: (parse_calls(response), answer_start(response))
+    scorers["tool calls and cuts"] = lambda response: (parse_calls(response + "x"), answer_start(response))
     for name, score in scorers.items():
         score("Warming up: 7")
         times = {unit: [seconds(score, unit * (size // len(unit))) for size in SIZES] for unit in UNITS}

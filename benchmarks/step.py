@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument(
-        "--trl-micro-batches", type=int, nargs="+", default=[2, 4, 8], help="TRL gets the fastest"
+        "--trl-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL gets the fastest"
     )
     options = parser.parse_args()
     texts = make_prompts(options.model, options.prompts * (options.steps + 1), options.prompt_tokens)

@@ -175,3 +175,11 @@ def test_templates_apply_in_order_once_and_keep_a_prompts_own_system_message(tok
 def test_bad_templates_are_refused(tokenizer, template, cause):
     with pytest.raises(ValueError, match=cause):
         first_context(tokenizer, PROMPTS[0], PromptTemplate(template))
+
+
+def test_a_tool_call_without_content_may_be_in_a_prompt_but_not_end_it(smollm_tokenizer):
+    calling = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    messages = [{"role": "user", "content": "q"}, calling, {"role": "tool", "content": "7"}]
+    assert "tool\n7" in smollm_tokenizer.decode(first_context(smollm_tokenizer, {"prompt": messages}))
+    with pytest.raises(ValueError, match="ends in a tool call"):
+        first_context(smollm_tokenizer, {"prompt": messages[:2]})

@@ -97,3 +97,16 @@ def test_preview_warns_of_what_would_stop_the_training(tmp_path, model_folder, c
     shown = capsys.readouterr()
     assert "--- no answer" in shown.out
     assert "training would stop" in shown.err
+
+
+def test_preview_refuses_a_reward_that_could_not_be_called_or_found(tmp_path, model_folder, capsys):
+    (tmp_path / "r.py").write_text("def bad(anser):\n    return 1")
+    for reward, cause in [("bad", "parameter 'anser'"), ("bad,other", "'other' is not of the form")]:
+        assert main(["preview", f"reward={tmp_path}/r.py:{reward}", f"model.name={model_folder}"]) == 1
+        assert cause in capsys.readouterr().err
+
+
+def test_a_column_that_only_some_rows_have_is_none_in_the_rest(score, tmp_path):
+    (tmp_path / "r.py").write_text("def given(level):\n    return level or 0")
+    rows = [{"answer": 1, "response": "1"}, {"answer": 1, "response": "1", "level": 2}]
+    assert [line["reward"] for line in score("custom", rows, f"reward={tmp_path}/r.py:given")] == [0, 2]

@@ -51,6 +51,8 @@ def continued_text(tokenizer, episode):
         ("r\n#### 3", "r"),
         ("no mark", "no mark"),
         ("#### 3", ""),
+        ("#### 1. Plan\nr\n#### 3", "#### 1. Plan\nr"),
+        ("2 + 1 is \\boxed{3}", "2 + 1 is"),
     ],
 )
 def test_the_turn_goes_on_from_the_sampled_ids_with_its_answer_cut_off(tokenizer, response, kept):
@@ -241,3 +243,27 @@ def test_bad_options_are_refused(options):
 def test_an_order_that_would_lose_the_kl_reward_is_refused(model, tokenizer):
     with pytest.raises(ValueError, match="put KLReward after AddThinkingPrompt"):
         play(tokenizer, [KLReward(model, coeff=1), AddThinkingPrompt(always)], ["a", "b"])
+
+
+def test_reasoning_that_a_rethink_reopened_must_close_before_it_counts(tokenizer):
+    episodes = play(
+        tokenizer,
+        [scoring(), AddThinkingPrompt(wrong)],
+        [WRONG, "maybe 7"],
+        ["3", "a" + RIGHT],
+        ["a" + RIGHT],
+    )
+    assert [sum(rewards(episode)) for episode in episodes] == [0, 1, 1]
+
+
+def test_a_length_penalty_counts_the_wrong_try_too(tokenizer):
+    reward = Reward(get_task("gsm8k").correct, correct=get_task("gsm8k").correct, length_penalty=(20, 60))
+    at_once, second_try = play(
+        tokenizer, [reward, AddThinkingPrompt(wrong)], ["x" * 38 + "7"], ["x" * 38 + "3", "7"]
+    )
+    assert (rewards(at_once), rewards(second_try)) == ([0.5], [0, 0.45])
+
+
+def test_a_condition_written_for_torchrl_finds_the_outcome_at_the_top(tokenizer):
+    transform = AddThinkingPrompt(lambda td: td["reward"] < 0.5 and td["done"])
+    assert [len(one) for one in play(tokenizer, [scoring(), transform], ["3", "7"], ["7"])] == [2, 1]

@@ -3,6 +3,7 @@ import math
 import os
 import re
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -251,3 +252,28 @@ def test_math_verify_scores_the_same_from_any_thread(score, timeout):
 
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(run).result() == [1, 0]
+
+
+def test_a_late_scorer_is_ended_with_the_children_that_it_forked(score, tmp_path):
+    def forking(level):
+        if level == 0 and os.fork() == 0:
+            (tmp_path / "child").write_text(str(os.getpid()))
+        time.sleep(0 if level else 1000)
+        return 1
+
+    with pytest.warns(UserWarning, match="timeout"):
+        assert values(score(Reward(forking, timeout=1), ["x"] * 2)["reward"]) == [None, 1]
+    state = subprocess.run(
+        ["ps", "-o", "stat=", "-p", (tmp_path / "child").read_text()], capture_output=True
+    ).stdout
+    assert state.strip()[:1] in (b"", b"Z")
+
+
+def test_a_trl_function_that_guards_its_reading_of_messages_still_gets_them(score):
+    def guarded(completions, **others):
+        return [float(isinstance(one, list) and one[0].get("content") == "7") for one in completions]
+
+    def through_a_helper(completions, **others):
+        return trl_style_for_chats(completions)
+
+    assert values(score(Reward([guarded, through_a_helper]), ["7", "8"])["reward"]) == [2, 0]

@@ -2,7 +2,7 @@ import pytest
 from helpers import CHAT_TEMPLATE, tiny_tokenizer
 from scripted import TOOL_TEMPLATE, play
 
-from torchrl_llm import PromptTemplate, Reward, ThinkingTemplate
+from torchrl_llm import PromptTemplate, Reward, ThinkingTemplate, get_task
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,10 @@ def test_switches_reach_the_chat_template_or_are_refused(kind, tokenizer):
     assert context.endswith("assistant\n<think></think>")
     with pytest.raises(TypeError, match="'enable_thinking' is not an option"):
         seen_and_scored(tokenizer, kind(enable_thinking=False), "7")
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "custom", "math"])
+def test_reasoning_that_the_chat_template_opened_is_no_answer_until_it_closes(name):
+    tokenizer = tiny_tokenizer(CHAT_TEMPLATE + "<think>")
+    episodes = play(tokenizer, [Reward(get_task(name).correct)], ["maybe 7"], ["3</think>7"])
+    assert [float(row["next", "reward"]) for (row,) in episodes] == [0, 1]

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import json
 import threading
 from fractions import Fraction
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from scripted import CUT_OFF, TOOL_TEMPLATE, added_text, call, play, rewards
 from torchrl.envs import StepCounter, TransformedEnv
 
-from torchrl_llm import Interaction, LLMEnv, Reward, ThinkingTemplate, Tools, calculator
+from torchrl_llm import Interaction, LLMEnv, Reward, ThinkingTemplate, Tools, calculator, get_task
 
 
 def add(a: int, b: int = 1) -> int:
@@ -247,7 +248,8 @@ def test_each_episode_has_its_own_interaction_and_rewards_add_up(chat, kind):
     )
     assert [rewards(episode) for episode in episodes] == [[1], [0.25, 1], [0.25] * 3]
     assert (
-        added_text(chat, *episodes[1]) == "\n<|im_start|>user\n<|im_end|>4<|im_end|>\n<|im_start|>assistant\n"
+        added_text(chat, *episodes[1])
+        == "\n<|im_start|>user\n<|im_end|>4<|im_end|>\n<|im_start|>assistant\n<think>"
     )
     assert episodes[1][1]["context"].count(EOS) == 3
     assert [bool(episode[-1]["next", "truncated"]) for episode in episodes] == [False, False, True]
@@ -260,3 +262,49 @@ def test_a_step_that_returns_the_wrong_thing_is_named(chat):
 
     with pytest.raises(TypeError, match=r"step must return \(text or None, a reward\)"):
         play(chat, [Interaction(Forgetful)], ["1"])
+
+
+def test_episodes_share_no_column_that_they_could_change(chat):
+    class Popping:
+        def reset(self, prompt):
+            self.left = prompt["left"]
+
+        def step(self, response):
+            return None, self.left.pop()
+
+    env = TransformedEnv(LLMEnv([{"prompt": "Q", "left": [1, 2]}], chat, group_size=3), Interaction(Popping))
+    assert env.rollout(1)["next", "reward"].flatten().tolist() == [2, 2, 2]
+
+
+def test_a_call_that_was_never_run_is_no_answer(chat):
+    (episode,) = play(
+        chat, [Tools(add, max_turns=2), Reward(get_task("gsm8k").correct)], [call("add", '{"a": 7}')] * 2
+    )
+    assert rewards(episode) == [0, 0]
+
+
+def test_a_template_without_an_end_of_turn_keeps_its_role_marker():
+    tokenizer = tiny_tokenizer("{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}{% endfor %}")
+    assert added_text(tokenizer, *play(tokenizer, [Tools(add)], [ADD, ""])[0]) == "<|im_start|>tool 7"
+
+
+def test_unusual_coroutines_give_results_and_one_that_blocks_spoils_no_later_step(chat):
+    release = threading.Event()
+
+    @functools.wraps(add)
+    async def wrapped(a):
+        return add(a)
+
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    async def blocking():
+        release.wait()
+
+    tools = {"add": wrapped, "cancelled": cancelled, "blocking": blocking}
+    try:
+        assert "timeout" in results(chat, call("blocking", "{}"), tools, timeout=0.2)[0]
+        error, result = results(chat, call("cancelled", "{}") + call("add", '{"a": 6}'), tools)
+    finally:
+        release.set()
+    assert ("cancelled" in error, result) == (True, "7")

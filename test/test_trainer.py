@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import runpy
 import sys
@@ -271,3 +272,86 @@ def test_prompts_without_answers_need_a_reward_and_then_have_no_accuracy(run, tm
         run(f"data.train={tmp_path}/open.csv reward=null")
     assert "accuracy" not in run(f"data.train={tmp_path}/open.csv")[0]
     assert "there is no accuracy" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lora", ["false", "true"])
+def test_separate_copies_for_sampler_and_reference_give_the_same_run(run, lora):
+    common = f"lora.enabled={lora} loss.kl_to_ref_coeff=0.1 scoring.kl_coeff=0.01 train.lr=1e-2 "
+    for shared, apart in zip(
+        run(common, "a"), run(common + "rollout.device=cpu model.reference_device=cpu", "b"), strict=True
+    ):
+        assert (shared["reward"], shared["kl_to_ref"]) == pytest.approx(
+            (apart["reward"], apart["kl_to_ref"]), abs=1e-6
+        )
+        assert apart["log_prob_gap"] < 1e-5
+    assert apart["kl_to_ref"] > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("decay", "factors"),
+    [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])],
+)
+def test_the_rate_warms_up_and_decays(run, decay, factors):
+    steps = run(f"train.steps=5 train.warmup_steps=2 train.decay={decay} train.lr=0.01 eval.every=0")
+    assert [line["lr"] / 0.01 for line in steps] == pytest.approx([0.5, 1, *factors])
+
+
+def test_the_gradient_is_clipped_before_it_is_applied(arguments):
+    config = load_config(arguments("train.max_grad_norm=0.01 eval.every=0"))
+    made, norms = parts.make_parts(config), []
+    gradients = lambda: [parameter.grad for parameter in made["loss"].model.parameters()]  # noqa: E731
+    made["optimizer"].register_step_pre_hook(
+        lambda *_: norms.append(float(torch.nn.utils.get_total_norm(gradients())))
+    )
+    assert all(line["grad_norm"] > 0.1 for line in metrics(train(config, **made)))
+    assert norms == pytest.approx([0.01] * 3, rel=1e-3)
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_three_in_a_row_stop_the_run(arguments, tmp_path):
+    config = load_config(arguments("train.steps=9 eval.every=0"))
+    made = parts.make_parts(config)
+    made["loss"].model.model.norm.weight.register_hook(
+        lambda gradient: gradient * (1 if made["collector"].policy_version in (0, 3) else torch.nan)
+    )
+    with pytest.raises(FloatingPointError, match="3 gradients in a row"):
+        train(config, **made)
+    assert [line["skipped_updates"] for line in metrics(tmp_path / "run")] == [0, 1, 2, 2, 3, 4]
+    assert all(
+        weight.isfinite().all() for weight in load_file(tmp_path / "run/model/model.safetensors").values()
+    )
+
+
+@pytest.mark.parametrize(
+    ("phase", "setting"),
+    [
+        ("_complete", "rollout.micro_batch_size"),
+        ("prepare", "train.forward_micro_batch_tokens"),
+        ("backward", "train.micro_batch_tokens"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting_to_lower(arguments, phase, setting):
+    config = load_config(arguments("train.epochs=2 eval.every=0"))
+    made = parts.make_parts(config)
+    owner = made["collector"].policy if phase == "_complete" else made["loss"]
+    setattr(owner, phase, lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(torch.OutOfMemoryError, match=f"lower {setting}"):
+        train(config, **made)
+
+
+def test_a_sampler_that_misses_its_updates_is_reported_at_once(arguments, capsys):
+    config = load_config(arguments("rollout.device=cpu train.lr=1e-2 eval.every=0"))
+    made = parts.make_parts(config)
+    made["collector"].policy._load = lambda weights: None
+    train(config, **made)
+    before, after = capsys.readouterr().out.split("far above what float32 explains", 1)
+    assert ("step 1/3" in before, "step 2/3" in before, "missed a weight update" in after) == (
+        True,
+        False,
+        True,
+    )
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_without_vllm_the_error_gives_the_install_command(run):
+    with pytest.raises(ImportError, match=r'pip install "\.\[vllm\]"'):
+        run("rollout.backend=vllm")

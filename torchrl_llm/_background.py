@@ -7,15 +7,19 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from itertools import islice
 from typing import Any
 
+from ._functions import FileFunction
+
 _AT_ONCE = 64
+_RESPONSIVE_SECONDS = 1.0
 
 
 def is_async(function: Any) -> bool:
-    function = inspect.unwrap(function)
+    while isinstance(function, FileFunction | functools.partial):
+        function = function.__wrapped__ if isinstance(function, FileFunction) else function.func
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -25,6 +29,14 @@ def _loop(process: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
+
+
+def _leave_a_blocked_loop() -> None:
+    """A coroutine that blocks would otherwise make every later one late too."""
+    responded = threading.Event()
+    _loop(os.getpid()).call_soon_threadsafe(responded.set)
+    if not responded.wait(_RESPONSIVE_SECONDS):
+        _loop.cache_clear()
 
 
 async def _guarded(call: Callable[[], Any]) -> Any:
@@ -56,16 +68,20 @@ def run_together(
 ) -> Generator[tuple[Any, BaseException | None], None, None]:
     """Each call's result or exception, in order. A late coroutine is cancelled, and a late thread left."""
     calls = iter(calls)
-    while futures := [_start(call) for call in islice(calls, _AT_ONCE)]:
+    while futures := {_start(call): call for call in islice(calls, _AT_ONCE)}:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            for future in futures:
+            for future, call in futures.items():
                 try:
                     error = future.exception(
                         None if deadline is None else max(0, deadline - time.monotonic())
                     )
                 except TimeoutError:
                     error = TimeoutError(f"no result within the timeout of {timeout:g} s")
+                    if is_async(call.func):
+                        _leave_a_blocked_loop()
+                except CancelledError:
+                    error = RuntimeError("it was cancelled")
                 yield (future.result() if error is None else None), error
         finally:
             for future in futures:

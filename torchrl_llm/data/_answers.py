@@ -8,6 +8,7 @@ OPEN, CLOSE = "<think>", "</think>"
 
 _BRACES = re.compile(r"\\boxed ?\{|\\[{}\\]|[{}]")
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+([^\n]*)")
+_NUMBERED_HEADING = re.compile(r"\d++[.):] +[^\W\d]")
 _STARTS_AS_NUMBER = re.compile(r"[-$\\.]{0,4}\d")
 
 
@@ -29,9 +30,14 @@ class ParsedResponse:
     well_formed: bool
 
 
-def after_reasoning(text: str) -> str:
+def outside_reasoning(text: str) -> str:
     """What follows the last `</think>`. Reasoning that never closes leaves nothing."""
     return text.rpartition(CLOSE)[2].partition(OPEN)[0]
+
+
+def after_reasoning(text: str) -> str:
+    """The part that may hold an answer. A tool call that was never run is none."""
+    return outside_reasoning(text).partition("<tool_call>")[0]
 
 
 def _tagged(text: str) -> list[Mark]:
@@ -63,7 +69,9 @@ def _hashed(text: str) -> list[Mark]:
     """Four hashes are also a Markdown heading, so they count before a number, or on the last line."""
     end = len(text.rstrip())
     found = [one for one in _HASHES.finditer(text) if one.end() >= end or _STARTS_AS_NUMBER.match(one[1])]
-    return [Mark(one[1].strip(), one.start(), one.end()) for one in found]
+    return [
+        Mark(one[1].strip(), one.start(), one.end()) for one in found if not _NUMBERED_HEADING.match(one[1])
+    ]
 
 
 _FINDERS = {"tags": _tagged, "boxed": _boxed, "hashes": _hashed}
@@ -109,5 +117,5 @@ def answer_start(text: str) -> int:
         return len(text)
     before = text[: marks[0].start]
     if found_format == "boxed":  # The sentence that leads up to the box goes with it.
-        before = before[: max(before.rfind("\n"), before.rfind(". ")) + 1]
+        before = before[: max(before.rfind("\n"), before.rfind(". ")) + 1] or before
     return len(before.rstrip())

@@ -7,6 +7,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..data._answers import OPEN
+
 Messages = list[dict[str, Any]]
 
 # Private-use characters around a number stand in for a special token's text while the template runs.
@@ -41,6 +43,8 @@ class ChatEncoder:
         if not hasattr(tokenizer, "added_tokens_decoder"):
             raise TypeError(f"expected a tokenizer from transformers, not {type(tokenizer).__name__}")
         self._tokenizer = tokenizer
+        self.opens_reasoning = False
+        """Whether the chat template, as last used, ends its prompts in `<think>`."""
         added = tokenizer.added_tokens_decoder
         self._special_ids = {token.content: index for index, token in added.items() if token.special}
         self._hidden = [*sorted(self._special_ids, key=len, reverse=True), _OPEN]
@@ -55,14 +59,19 @@ class ChatEncoder:
     def encode(self, draft: Draft) -> tuple[Messages, tuple[int, ...]]:
         """The conversation, with what was written for the assistant as its last message, and the ids."""
         messages, begun = draft.messages, ""
+        if messages[-1].get("tool_calls"):
+            raise ValueError(
+                "a prompt ends in a tool call without its result, which leaves nothing to continue"
+            )
         if messages[-1]["role"] == "assistant":
-            messages, begun = messages[:-1], messages[-1]["content"] or ""
+            messages, begun = messages[:-1], messages[-1]["content"]
         tag = "" if begun.startswith(draft.opening_tag) else draft.opening_tag
         if not self._tokenizer.chat_template:
-            parts = [message["content"] or "" for message in messages] + [tag + begun] * bool(tag + begun)
+            parts = [message["content"] for message in messages] + [tag + begun] * bool(tag + begun)
             ids = tuple(self._tokenizer.encode(_PLAIN_SEPARATOR.join(parts), split_special_tokens=True))
         else:
             text = self._render(self._hide(messages), draft.chat_options)
+            self.opens_reasoning = text.rstrip().endswith(OPEN)
             already_open = text.rstrip().endswith(tag)
             ids = self._ids(text + ("" if already_open else tag) + self._hide(begun))
         return messages + [{"role": "assistant", "content": tag + begun}] * bool(tag + begun), ids
@@ -87,7 +96,13 @@ class ChatEncoder:
         if _SAMPLED not in text:
             raise ValueError("the chat template leaves out the assistant's last message")
         text = text.rpartition(_SAMPLED)[2]
-        if stopped and (ending := self._special.match(text.lstrip())):
+        # The sampled stop token stands in for the one with which the template ends a turn, if it has one.
+        ending = self._special.match(text.lstrip())
+        if (
+            stopped
+            and ending
+            and ending[0] in self._render(history, options, ask=False).rpartition(_SAMPLED)[2]
+        ):
             text = text.lstrip()[ending.end() :]
         return context + self._ids(text)
 
@@ -109,10 +124,10 @@ class ChatEncoder:
     def decode(self, ids: tuple[int, ...]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
+    def _render(self, messages: Messages, options: Mapping[str, Any], ask: bool = True) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._hide(dict(options))
+                messages, tokenize=False, add_generation_prompt=ask, **self._hide(dict(options))
             )
         except (TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages)

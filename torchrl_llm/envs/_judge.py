@@ -99,9 +99,14 @@ class Judge:
     def has_verdict(self) -> bool:
         return self._verdict is not None
 
-    def score(self, samples: Sequence[Sample], groups: Sequence[int]) -> list[Score]:
-        for scorer, sample in itertools.product(self._scorers, samples):
+    def check(self, sample: Sample) -> None:
+        """Refuse a function that asks for something that this sample does not have."""
+        for scorer in self._scorers:
             scorer.check(sample)
+
+    def score(self, samples: Sequence[Sample], groups: Sequence[int]) -> list[Score]:
+        for sample in samples:
+            self.check(sample)
         values: list[list[float]] = [[] for _ in samples]
         failures: dict[int, str] = {}
         for index, record in enumerate(self._records):
@@ -160,7 +165,7 @@ class Judge:
         reward = sum(self._weights[name] * value for name, value in applying.items())
         if self._length_penalty is not None:
             start, end = self._length_penalty
-            parts["length_penalty"] = max(-1.0, min(0.0, (start - len(sample["tokens"])) / (end - start)))
+            parts["length_penalty"] = max(-1.0, min(0.0, (start - sample["episode_tokens"]) / (end - start)))
             reward += parts["length_penalty"]
         return Score(reward, parts, correct)
 

@@ -12,6 +12,7 @@ import queue
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Generator, Mapping, Sequence
@@ -75,7 +76,13 @@ class _Worker:
     def score(self, scorer: int, samples: list[Sample]) -> Outcome:
         process = self._process or self._start()
         began = time.monotonic()
-        outcome = _exchange(process, (scorer, samples))
+        # The process ends itself when it is late, but a child of its own could keep the pipe open.
+        backstop = threading.Timer(self._timeout + 1, _kill, [process])
+        backstop.start()
+        try:
+            outcome = _exchange(process, (scorer, samples))
+        finally:
+            backstop.cancel()
         if outcome is not None:
             return outcome
         self.stop()
@@ -90,6 +97,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
+            start_new_session=True,
         )
         self._finalizer = weakref.finalize(self, _end, process)
         if _exchange(process, (self._payload, self._timeout)) is None:
@@ -105,8 +113,15 @@ class _Worker:
             self._finalizer()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With whatever it has started, where the system has process groups."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.killpg(process.pid, signal.SIGKILL)
     process.kill()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    _kill(process)
     with contextlib.suppress(OSError), process:
         pass
 
@@ -127,7 +142,6 @@ def _exchange(process: subprocess.Popen[bytes], message: object) -> Any:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers, open(os.devnull, "r+") as null:
         # What a function reads or prints must not get into the messages.
         os.dup2(null.fileno(), 0)

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 from .._background import is_async
@@ -26,6 +27,7 @@ class Scorer:
         self._names = [parameter.name for parameter in named]
         self._required = [parameter.name for parameter in named if parameter.default is parameter.empty]
         self.takes_lists = "completions" in self._names
+        self._reads_messages = _mentions(getattr(inspect.unwrap(function), "__code__", None), "content")
 
     def check(self, sample: Sample) -> None:
         offered = self._offered(sample, as_messages=False)
@@ -55,7 +57,7 @@ class Scorer:
         return f"{self.name!r} raised {type(error).__name__}: {error}"
 
     def _as_messages(self, samples: Sequence[Sample], error: TypeError) -> dict[str, Any]:
-        """TRL gives text for text prompts, but a function written for chats reads `[0]["content"]`."""
+        """TRL gives text for text prompts, but a helper written for chats reads `[0]["content"]`."""
         if not self.takes_lists or "string indices" not in str(error):
             raise error
         return self._arguments(samples, as_messages=True)
@@ -68,7 +70,7 @@ class Scorer:
         if not self.takes_lists:
             return sample | {name: value for name, value in columns.items() if name not in sample}
         prompt, completion = sample["prompt"], sample["response"]
-        if as_messages or not isinstance(prompt, str):
+        if as_messages or self._reads_messages or not isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             completion = [{"role": "assistant", "content": completion}]
         ids = {"completion_ids": sample["tokens"]} if "tokens" in sample else {}
@@ -85,6 +87,11 @@ class Scorer:
         if self.takes_lists and (not hasattr(returned, "__len__") or len(returned) != count):
             raise ValueError(f"it returned {returned!r:.60}, not a list of {count} values")
         return [_number(value) for value in (returned if self.takes_lists else [returned])]
+
+
+def _mentions(code: CodeType | None, text: str) -> bool:
+    constants = () if code is None else code.co_consts
+    return any(_mentions(one, text) if isinstance(one, CodeType) else one == text for one in constants)
 
 
 def _number(value: Any) -> float:

@@ -9,18 +9,18 @@ from typing import Any
 from transformers.utils import get_json_schema
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException
 
-from ..data._answers import after_reasoning
+from ..data._answers import outside_reasoning
 
 Call = Mapping[str, Any]
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
-_BARE_CALL = re.compile(r'\s*(<\|python_tag\|>)?\s*(?=\[?\s*\{\s*"(name|type)"\s*:)')
+_BARE_CALL = re.compile(r'\s*+(<\|python_tag\|>)?\s*+(?=\[?\s*+\{\s*+"(name|type)"\s*:)')
 CALL_FORMAT = '<tool_call>{"name": "...", "arguments": {...}}</tool_call>'
 
 
 def parse_calls(response: str) -> list[Call | ValueError]:
     """JSON in `<tool_call>` tags, after `[TOOL_CALLS]`, or as the whole response. Reasoning is skipped."""
-    text = after_reasoning(response)
+    text = outside_reasoning(response)
     if "<tool_call>" in text:
         blocks = [block.partition("</tool_call>")[0] for block in text.split("<tool_call>")[1:]]
     elif "[TOOL_CALLS]" in text:

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import StepCounter, Transform
 
+from ..data._answers import CLOSE, OPEN
 from ..data._rows import RESPONSE, is_stepped, read, rows_of, write_object
 from ._chat import ChatEncoder, Draft, Messages
 from .llm_env import LLMEnv
@@ -56,6 +57,17 @@ class LLMTransform(Transform):
     def _shape(self, draft: Draft, columns: Mapping[str, Any]) -> None:
         """Change a prompt before it is encoded."""
 
+    def _response_text(self, row: TensorDictBase, result: TensorDictBase) -> str:
+        """What the policy wrote in this turn, behind `<think>` if it wrote into open reasoning.
+
+        In the first turn, that includes what the prompt wrote for it.
+        """
+        before, text = read(row, "messages")[-1], read(result, "messages")[-1]["content"]
+        earlier = before["content"] if before["role"] == "assistant" and row.get("turn") > 0 else ""
+        text = text[len(earlier) :]
+        is_open = OPEN in (OPEN * self._encoder.opens_reasoning + earlier).rpartition(CLOSE)[2]
+        return OPEN + text if is_open and not text.lstrip().startswith(OPEN) else text
+
     def _ending_turns(
         self, batch: TensorDictBase, results: TensorDictBase
     ) -> Iterator[tuple[int, TensorDictBase, TensorDictBase]]:
@@ -84,9 +96,15 @@ class TurnTransform(LLMTransform):
                 return False
         return was_cut_off(row) or not result.get("truncated").item()
 
-    def _with_messages(self, row: TensorDictBase, result: TensorDictBase, added: Messages) -> tuple[int, ...]:
-        context, history = read(result, "context"), read(result, "messages")
-        return self._encoder.extend(context, has_stop_token(row), history, added, self._env._chat_options)
+    def _with_messages(
+        self, row: TensorDictBase, result: TensorDictBase, added: Messages
+    ) -> tuple[tuple[int, ...], Messages]:
+        context, history, tag = read(result, "context"), read(result, "messages"), self._env._opening_tag
+        context = self._encoder.extend(context, has_stop_token(row), history, added, self._env._chat_options)
+        if not tag or self._encoder.opens_reasoning:
+            return context, history + added
+        opening = self._env.tokenizer.encode(tag, add_special_tokens=False)
+        return (*context, *opening), [*history, *added, {"role": "assistant", "content": tag}]
 
     def _fits(self, context: tuple[int, ...]) -> bool:
         limit = self._env.max_context_tokens
@@ -94,11 +112,11 @@ class TurnTransform(LLMTransform):
 
     def _reply(self, row: TensorDictBase, result: TensorDictBase, added: Messages) -> bool:
         """Add messages and go on or, if the context would get too long, end the episode as truncated."""
-        context = self._with_messages(row, result, added)
+        context, messages = self._with_messages(row, result, added)
         if not self._fits(context):
             set_ending(result, truncated=True)
             return False
-        write_conversation(result, context, read(result, "messages") + added)
+        write_conversation(result, context, messages)
         clear_reward(result)
         set_ending(result)
         return True
@@ -110,12 +128,6 @@ def was_cut_off(row: TensorDictBase) -> bool:
 
 def has_stop_token(row: TensorDictBase) -> bool:
     return read(row, "finish_reason", None) == "stop_token" and read(row, RESPONSE, None) is not None
-
-
-def response_text(row: TensorDictBase, result: TensorDictBase) -> str:
-    """What the policy wrote in this turn. In the first, with what the prompt wrote for it."""
-    before, text = read(row, "messages")[-1], read(result, "messages")[-1]["content"]
-    return text[len(before["content"]) :] if before["role"] == "assistant" and row.get("turn") > 0 else text
 
 
 def write_conversation(result: TensorDictBase, context: tuple[int, ...], messages: Messages) -> None:

@@ -1,5 +1,6 @@
 """A user's own interactive environment, as a class with two methods."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from .._background import is_async, run_together
 from .._checks import check_count
 from .._functions import FileFunction
 from ..data._rows import read, rows_of
-from ._transform import TurnTransform, add_reward_part, response_text, set_ending, write_conversation
+from ._transform import TurnTransform, add_reward_part, set_ending, write_conversation
 
 
 class Interaction(TurnTransform):
@@ -48,7 +49,7 @@ class Interaction(TurnTransform):
         # Rows that a partial reset did not ask for are blank.
         started = {place: row for place, row in enumerate(rows_of(tensordict_reset)) if read(row, "context")}
         self._partners |= {place: self._factory() for place in started}
-        prompts = [dict(self._env.prompts[int(row["prompt_id"])]) for row in started.values()]
+        prompts = [copy.deepcopy(self._env.prompts[int(row["prompt_id"])]) for row in started.values()]
         calls = [
             functools.partial(self._partners[p].reset, one) for p, one in zip(started, prompts, strict=True)
         ]
@@ -68,7 +69,7 @@ class Interaction(TurnTransform):
             result.set(("reward_parts", "interaction"), torch.zeros(1, 1))
         turns = list(self._ending_turns(tensordict, next_tensordict))
         calls = [
-            functools.partial(self._partners[place].step, response_text(row, result))
+            functools.partial(self._partners[place].step, self._response_text(row, result))
             for place, row, result in turns
         ]
         for (_, row, result), outcome in zip(turns, _results(calls), strict=True):

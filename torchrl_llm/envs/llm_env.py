@@ -19,7 +19,7 @@ from ._schedule import Schedule
 Template = Callable[[Draft, Mapping[str, Any]], None]
 
 _OBJECTS = ("context", "messages", "prompt", "answer", "info")
-_INTEGERS = ("prompt_id", "group_id", "episode_id", "turn")
+_INTEGERS = ("prompt_id", "group_id", "episode_id", "turn", "episode_tokens")
 
 
 @dataclass
@@ -108,7 +108,7 @@ class LLMEnv(EnvBase):
         templates, self._templates = self._templates, []
         if self._group is not None and self._group.episodes_left:
             # A group from a saved state has not been through the templates, which set the chat options.
-            self._draft(self.prompts[self._group.prompt_id], templates)
+            self._encoder.encode(self._draft(self.prompts[self._group.prompt_id], templates))
         wanted = None if tensordict is None else tensordict.get("_reset", None)
         starts = [True] * self.batch_size[0] if wanted is None else wanted.flatten().tolist()
         # TorchRL discards the rows that were not asked for, so they take no episode.
@@ -123,12 +123,12 @@ class LLMEnv(EnvBase):
         info = {key: value for key, value in record.items() if key not in ("prompt", "answer")}
         messages = [dict(message) for message in group.messages]
         objects = (group.context, messages, record["prompt"], record.get("answer"), info)
-        return _make_row(objects, (group.prompt_id, group.group_id, self._schedule.next_id(), 0))
+        return _make_row(objects, (group.prompt_id, group.group_id, self._schedule.next_id(), 0, 0))
 
     def _draft(self, record: Mapping[str, Any], templates: list[Template]) -> Draft:
         prompt = record["prompt"]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        draft = Draft([dict(message) for message in messages])
+        draft = Draft([{**message, "content": message.get("content") or ""} for message in messages])
         for template in templates:
             template(draft, record)
         self._chat_options, self._opening_tag = draft.chat_options, draft.opening_tag
@@ -162,7 +162,7 @@ class LLMEnv(EnvBase):
 
     def _finish_turn(self, row: TensorDictBase) -> TensorDictBase:
         context, messages, *source = (read(row, key) for key in _OBJECTS)
-        *ids, turn = (int(row.get(key)) for key in _INTEGERS)
+        *ids, turn, sampled = (int(row.get(key)) for key in _INTEGERS)
         cut_off = False
         if is_stepped(row):
             text, response = read(row, TEXT, None), read(row, RESPONSE, None)
@@ -170,13 +170,14 @@ class LLMEnv(EnvBase):
                 raise KeyError(f"the policy wrote neither {RESPONSE!r} nor {TEXT!r}")
             if text is None:
                 text = self.tokenizer.decode(response, skip_special_tokens=True)
-            context += self._encoder.encode_text(text) if response is None else tuple(response.tolist())
+            tokens = self._encoder.encode_text(text) if response is None else tuple(response.tolist())
+            context, sampled = context + tokens, sampled + len(tokens)
             if messages[-1]["role"] == "assistant":
                 messages, text = messages[:-1], messages[-1]["content"] + text
             messages = [*messages, {"role": "assistant", "content": text}]
             turn += 1
             cut_off = read(row, "finish_reason", None) == "length"
-        result = _make_row((context, messages, *source), (*ids, turn), done=True, truncated=cut_off)
+        result = _make_row((context, messages, *source), (*ids, turn, sampled), done=True, truncated=cut_off)
         return result.set("reward", torch.zeros(1, 1))
 
     def _set_seed(self, seed: int | None) -> None:
@@ -212,4 +213,4 @@ def _make_row(
 
 
 def _blank_row() -> TensorDictBase:
-    return _make_row(((), [], "", None, {}), (0, 0, 0, 0))
+    return _make_row(((), [], "", None, {}), (0,) * len(_INTEGERS))

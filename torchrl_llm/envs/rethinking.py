@@ -14,7 +14,15 @@ from .._functions import FileFunction
 from ..data._answers import answer_start
 from ..data._rows import LIKELIHOOD_MASK, PROMPT, RESPONSE, read, rows_of, write_object
 from ._chat import Messages
-from ._transform import TurnTransform, clear_reward, has_stop_token, set_ending, write_conversation
+from ._transform import (
+    TurnTransform,
+    clear_reward,
+    has_stop_token,
+    set_ending,
+    transforms_of,
+    write_conversation,
+)
+from .interaction import Interaction
 
 # Self-verification, self-questioning and self-correction: said by the model, and said to it.
 _EGOCENTRIC_PROMPTS = (
@@ -27,6 +35,7 @@ _ADDRESSED_PROMPTS = (
     "Is each of those steps really right? Give your final answer.",
     "You may have slipped somewhere. Find the mistake, fix it, and give your final answer.",
 )
+_OUTCOME_KEYS = ("reward", "correct", "done", "terminated", "truncated")
 _ANSWER_KEYS = ("answer", "info", "reward", "reward_parts", "correct", "rethinking")
 
 
@@ -101,6 +110,10 @@ class AddThinkingPrompt(TurnTransform):
         return spec
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        if transforms_of(self.container, Interaction):
+            raise ValueError(
+                "AddThinkingPrompt cannot go with an Interaction, which could not take a move back"
+            )
         for row in rows_of(tensordict_reset):
             _write_state(row, rounds=0)
         return super()._reset(tensordict, tensordict_reset)
@@ -120,8 +133,11 @@ class AddThinkingPrompt(TurnTransform):
 
     def _holds(self, row: TensorDictBase, result: TensorDictBase) -> bool:
         hidden = _ANSWER_KEYS if self.blind else ()
+        outcome = result.exclude(*hidden)
+        # TorchRL gives a condition the outcome at the top level, so it is in both places.
+        shown = row.exclude(*hidden).update(outcome.select(*_OUTCOME_KEYS, strict=False)).set("next", outcome)
         try:
-            return bool(self.cond(row.exclude(*hidden).set("next", result.exclude(*hidden))))
+            return bool(self.cond(shown))
         except KeyError as error:
             advice = "with blind=True it sees no answer or reward" if self.blind else "put it after Reward"
             raise KeyError(
@@ -132,7 +148,7 @@ class AddThinkingPrompt(TurnTransform):
         spans = read(row, ("rethinking", "spans"))
         if self.role == "user":
             added = [{"role": "user", "content": prompt}]
-            context, messages = self._with_messages(row, result, added), read(result, "messages") + added
+            context, messages = self._with_messages(row, result, added)
         else:
             context, messages = self._continued(row, result, prompt)
             spans += ((len(read(row, "context")), len(context)),)

@@ -7,11 +7,11 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite
 
 from .._functions import Function
-from ..data._answers import OPEN, parse
+from ..data._answers import parse
 from ..data._rows import read, rows_of
 from ._judge import Judge, Score, make_sample
 from ._scorers import Sample
-from ._transform import LLMTransform, add_reward_part, response_text, transforms_of
+from ._transform import LLMTransform, add_reward_part, transforms_of
 from .thinking import ThinkingTemplate
 
 
@@ -29,8 +29,8 @@ class Reward(LLMTransform):
             written to `("next", "reward_parts", name)`.
         correct: a function for the verdict `("next", "correct")`, which does not enter the reward.
         weights: by name. The default is 1.
-        length_penalty: `(start, end)` adds DAPO's soft penalty, as the part `length_penalty`: 0 for a
-            response of up to `start` tokens, falling evenly to -1 at `end`.
+        length_penalty: `(start, end)` adds DAPO's soft penalty, as the part `length_penalty`: 0 for an
+            episode of up to `start` sampled tokens, falling evenly to -1 at `end`.
         timeout: seconds for one call. With it, sync functions run in other processes.
         workers: how many of those processes there are. Async functions run at once in this one.
     """
@@ -85,17 +85,16 @@ class Reward(LLMTransform):
         return next_tensordict
 
     def _sample(self, row: TensorDictBase, result: TensorDictBase, answer_format: str | None) -> Sample:
-        context, response = read(row, "context"), response_text(row, result)
-        continued = read(row, "messages")[-1]["role"] == "assistant" and row.get("turn") > 0
-        opened = bool(continued) or self._encoder.decode(context[-len(OPEN) - 4 :]).rstrip().endswith(OPEN)
+        context, response = read(row, "context"), self._response_text(row, result)
         return make_sample(
             response,
-            parse(response, answer_format, opened),
+            parse(response, answer_format, opened=False),
             answer=read(row, "answer"),
             prompt=read(row, "prompt"),
             messages=read(result, "messages"),
             finish_reason=read(row, "finish_reason", None),
             tokens=list(read(result, "context")[len(context) :]),
+            episode_tokens=int(result.get("episode_tokens")),
             info=read(row, "info"),
         )
 

@@ -13,7 +13,7 @@ from .._checks import check_count, check_number
 from .._functions import Function, named_functions
 from ._chat import Draft, Messages
 from ._tool_calls import CALL_FORMAT, Call, parse_calls, schema_of
-from ._transform import TurnTransform, response_text, set_ending, was_cut_off
+from ._transform import TurnTransform, set_ending, was_cut_off
 
 
 class Tools(TurnTransform):
@@ -75,7 +75,7 @@ class Tools(TurnTransform):
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         turns = []
         for _, row, result in self._ending_turns(tensordict, next_tensordict):
-            if was_cut_off(row) or not (calls := self._calls_in(response_text(row, result))):
+            if was_cut_off(row) or not (calls := self._calls_in(self._response_text(row, result))):
                 continue
             if result.get("turn") < self.max_turns and self._may_go_on(row, result):
                 turns.append((row, result, calls))

@@ -17,7 +17,7 @@ _LONGEST_NUMBER = 1000
 
 def _plain(text: str) -> str:
     text = text.replace("{,}", ",").replace("\\$", "$").replace("\\!", "").replace("\N{MINUS SIGN}", "-")
-    return _LATEX_FRACTION.sub(r"\1/\2", text)
+    return _LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{EN DASH}", "-"))
 
 
 def _value(match: re.Match[str]) -> Decimal | None:

@@ -10,15 +10,17 @@ from ._numbers import final_number, reference_number
 from .task import Task
 
 # A leading zero makes a code, such as 007, and not a number.
-_NUMERIC = re.compile(r"-?\$?(0|[1-9][\d,]*)(\.\d+)?")
+_NUMERIC = re.compile(r"-?\$?((0|[1-9][\d,]*)(\.\d+)?|\.\d+)")
+_LATEX_TEXT = re.compile(r"\\text(?:bf)?\{([^{}]*+)\}")
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.split()).strip(" .*\"'").casefold()
+    words = " ".join(_LATEX_TEXT.sub(r"\1", text).split()).casefold()
+    return words.strip(" .*\"'") or words
 
 
 def _reference(answer: Any) -> Decimal | str:
-    text = str(answer).strip()
+    text = format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer).strip()
     text = next(reversed(marked_answers(text)), text)
     try:
         return reference_number(text) if _NUMERIC.fullmatch(text) else _plain(text)

@@ -12,6 +12,7 @@ from ..tasks.registry import get_task
 from ._display import printable
 from ._env_setup import dialogue_transforms
 from ._model_setup import load_tokenizer
+from ._score import make_row_sample
 from ._scoring_setup import load_split, reward_options, uses_tasks_reward
 from .config import Config
 
@@ -19,12 +20,19 @@ from .config import Config
 def preview(config: Config, count: int) -> Iterator[str]:
     """Lines to print. The model's weights are not loaded."""
     prompts, limit = load_split(config, "train", checked=False), config.data.max_prompt_tokens
-    if uses_tasks_reward(config) and (problem := get_task(config.task).first_problem(prompts)):
+    problem = get_task(config.task).first_problem(prompts) if uses_tasks_reward(config) else None
+    if problem:
         warnings.warn(
             f"training would stop, since the task {config.task} cannot score {problem}", stacklevel=2
         )
     options = reward_options(config, prompts)
-    rewards = ["interaction"] if options is None else Judge(**options).part_names
+    rewards = ["interaction"]
+    if options is not None:
+        judge = Judge(**options)
+        blank = make_row_sample({**prompts[0], "response": ""}, None)
+        if not problem:
+            judge.check({**blank, "tokens": [], "episode_tokens": 0})
+        rewards = judge.part_names
 
     shown = prompts[:count]
     env = LLMEnv(shown, load_tokenizer(config), prompts_per_batch=len(shown), shuffle=False)

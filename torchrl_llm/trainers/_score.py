@@ -11,7 +11,7 @@ from ..data.prompts import load_responses
 from ..envs._judge import Judge, make_sample
 from ..envs._scorers import Sample
 from ..tasks.registry import get_task
-from ._scoring_setup import answer_format, column_options, keep_column_names, reward_options
+from ._scoring_setup import answer_format, column_options, reward_options, with_all_columns
 from .config import Config
 
 _ROWS_AT_ONCE = 256
@@ -30,7 +30,7 @@ def score_file(config: Config, source: str) -> Iterator[dict[str, Any]]:
     if options is None or config.scoring.length_penalty or config.scoring.kl_coeff:
         raise ValueError("an interaction, a length penalty and a KL reward need a model: score has only text")
 
-    samples = [_sample(row, answer_format(config)) for row in keep_column_names(config, list(rows))]
+    samples = [make_row_sample(row, answer_format(config)) for row in with_all_columns(config, list(rows))]
     with closing(Judge(**options)) as judge:
         for start in range(0, len(samples), _ROWS_AT_ONCE):
             share = samples[start : start + _ROWS_AT_ONCE]
@@ -52,7 +52,7 @@ def score_file(config: Config, source: str) -> Iterator[dict[str, Any]]:
                     yield {**line, "parts": parts}
 
 
-def _sample(row: dict[str, Any], thinking: str | None) -> Sample:
+def make_row_sample(row: dict[str, Any], thinking: str | None) -> Sample:
     info = dict(row)
     response, prompt, answer = info.pop("response"), info.pop("prompt"), info.pop("answer", None)
     asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

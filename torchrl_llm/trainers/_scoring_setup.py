@@ -24,12 +24,12 @@ def column_options(config: Config) -> dict[str, Any]:
     return {"prompt_column": config.data.prompt_column, "answer_column": config.data.answer_column}
 
 
-def keep_column_names(config: Config, prompts: Prompts) -> Prompts:
-    """Rewards and templates may go on using the names of the columns that the config names outright."""
+def with_all_columns(config: Config, prompts: Prompts) -> Prompts:
+    """A column that only some rows have is None in the rest, and those named outright keep their names."""
+    absent = dict.fromkeys(name for prompt in prompts for name in prompt)
     names = {"prompt": config.data.prompt_column, "answer": config.data.answer_column}
     return [
-        {name: prompt[key] for key, name in names.items() if name and key in prompt} | prompt
-        for prompt in prompts
+        absent | {name: prompt.get(key) for key, name in names.items() if name} | prompt for prompt in prompts
     ]
 
 
@@ -38,7 +38,7 @@ def load_split(config: Config, split: str, checked: bool = True) -> Prompts:
     if source is None:
         return task.prompts(split)
     checked = checked and uses_tasks_reward(config)
-    return keep_column_names(config, task.prompts(split, source, checked=checked, **column_options(config)))
+    return with_all_columns(config, task.prompts(split, source, checked=checked, **column_options(config)))
 
 
 def load_splits(config: Config) -> tuple[Prompts, Prompts]:
@@ -74,6 +74,8 @@ def reward_options(config: Config, prompts: Prompts) -> dict[str, Any] | None:
             f"there is no accuracy, since the task {config.task} cannot judge {problem}", stacklevel=2
         )
         correct = None
+    if correct is None and (config.rethink.when == "wrong" or config.loss.likelihood_coeff):
+        raise ValueError("rethink.when=wrong and loss.likelihood_coeff need prompts that the task can judge")
     return {
         "reward": task.rewards if config.reward is None else _listed(config.reward),
         "weights": {**(task.weights if config.reward is None else {}), **scoring.weights},
@@ -86,6 +88,5 @@ def reward_options(config: Config, prompts: Prompts) -> dict[str, Any] | None:
 
 def _listed(functions: str) -> list[str]:
     """A path may hold commas, but a function's name ends each entry."""
-    return re.findall(r"\s*(.+?\.py:\w+)\s*(?:,|$)", functions.removeprefix("[").removesuffix("]")) or [
-        functions
-    ]
+    entries = re.split(r"(\.py:\w+)\s*,\s*", functions.removeprefix("[").removesuffix("]"))
+    return ["".join(entries[start : start + 2]) for start in range(0, len(entries), 2)]

@@ -53,7 +53,7 @@ def _check_sizes(config: Config) -> None:
     if config.rollout.group_size < 2:
         raise ValueError("rollout.group_size must be at least 2: an advantage compares samples of one prompt")
     penalty = config.scoring.length_penalty
-    if penalty and penalty[0] >= config.rollout.max_new_tokens:
+    if penalty and penalty[0] >= config.rollout.max_new_tokens and not _has_turns(config):
         raise ValueError("scoring.length_penalty has no effect: it starts past rollout.max_new_tokens")
     episodes = config.rollout.prompts * config.rollout.group_size
     if config.train.updates_per_epoch > episodes:
@@ -62,6 +62,10 @@ def _check_sizes(config: Config) -> None:
     most = 2 * episodes if _drops(config) and config.advantage.max_refills else episodes
     if config.replay.enabled and config.replay.capacity < most:
         raise ValueError(f"replay.capacity must hold one step's {most} rows, not {config.replay.capacity}")
+
+
+def _has_turns(config: Config) -> bool:
+    return bool(config.rethink.enabled or config.tools or config.interaction)
 
 
 def _drops(config: Config) -> bool:
@@ -87,7 +91,7 @@ def _check_dialogue(config: Config) -> None:
     if config.eval.rethink == "blind" and config.rethink.when == "wrong":
         raise ValueError("rethink.when=wrong sees the answer, which only eval.rethink=with_answer allows")
 
-    has_turns = bool(config.rethink.enabled or config.tools or config.interaction)
+    has_turns = _has_turns(config)
     if has_turns and config.rollout.max_turns < 2:
         raise ValueError("rollout.max_turns must be at least 2 for tools, an interaction or rethinking")
     has_files = config.data.train is not None or config.data.eval is not None

@@ -1,5 +1,6 @@
 """A vLLM engine in the learner's own process."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,15 @@ from torch import nn
 
 from .._weights import checkpoint_weights, write_adapter
 from ..precision import compute_dtype
-from ._engine import Completion, Request, Scratch, check_options, engine_arguments, local_environment, require_vllm
+from ._engine import (
+    Completion,
+    Request,
+    Scratch,
+    check_options,
+    engine_arguments,
+    local_environment,
+    require_vllm,
+)
 
 _PARTS = ("weights", "kv_cache")
 
@@ -52,6 +61,7 @@ class VLLMEngine:
         finally:
             if not chose_interface:
                 del os.environ["GLOO_SOCKET_IFNAME"]
+        logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_of_interest)
         self.max_model_len: int = self._llm.llm_engine.model_config.max_model_len
         self._scratch.drop_older()
 
@@ -63,7 +73,10 @@ class VLLMEngine:
         settings = [SamplingParams(**request.sampling) for request in requests]
         results = self._llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter)
         return [
-            (list(one.token_ids), [at[token].logprob for token, at in zip(one.token_ids, one.logprobs, strict=True)])
+            (
+                list(one.token_ids),
+                [at[token].logprob for token, at in zip(one.token_ids, one.logprobs, strict=True)],
+            )
             for one in (result.outputs[0] for result in results)
         ]
 
@@ -108,3 +121,8 @@ class VLLMEngine:
             llm, self._llm = self._llm, None
             self._scratch.remove()
             llm.llm_engine.engine_core.shutdown()
+
+
+def _is_of_interest(record: logging.LogRecord) -> bool:
+    """vLLM warns at every sync that it got no weights for the rotary embedding, which has none."""
+    return "RotaryEmbedding: Failed to load weights" not in record.getMessage()
