@@ -39,6 +39,8 @@ def test_the_loss_gives_the_cpus_gradient(model):
     terms = {"kl_to_ref_coeff": 0.1, "entropy_coeff": 0.1, "likelihood_coeff": 0.1}
     gradients = []
     for device in ("cpu", "cuda"):
-        GRPOLoss(model.to(device), correction=ImportanceCorrection(), micro_batch_size=3, **terms).backward(batch)
+        GRPOLoss(model.to(device), correction=ImportanceCorrection(), micro_batch_size=3, **terms).backward(
+            batch
+        )
         gradients.append(take_gradient(model).cpu())
     assert relative_error(*gradients) < 1e-4

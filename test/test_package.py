@@ -32,7 +32,9 @@ assert not {"vllm", "ray", "torchrl_llm.trainers"} & set(sys.modules)
 def test_imports_point_one_way():
     for part, allowed in ALLOWED.items():
         for path in (ROOT / "torchrl_llm" / part).glob("*.py"):
-            imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+            imports = [
+                node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
+            ]
             used = {node.module.split(".")[0] for node in imports if node.level == 2}
             assert used & set(ALLOWED) <= allowed, path
 

@@ -9,7 +9,10 @@ from torchrl.envs import Compose, TransformedEnv
 from torchrl_llm import LLMEnv, PromptTemplate, Reward, SyncLLMCollector, TransformersPolicy
 from torchrl_llm.modules._probe import find_paths
 
-PROMPTS = [{"prompt": "What is the capital of France?", "answer": "Paris"}, {"prompt": "Say hi.", "answer": "H"}]
+PROMPTS = [
+    {"prompt": "What is the capital of France?", "answer": "Paris"},
+    {"prompt": "Say hi.", "answer": "H"},
+]
 
 
 def collect(model, tokenizer, **options):

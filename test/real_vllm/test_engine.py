@@ -9,7 +9,9 @@ from torchrl_llm import VLLMEngine, VLLMPolicy
 def base_policy(tokenizer):
     model = contract_model(seed=2)
     model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0)
-    policy = VLLMPolicy(model, tokenizer, max_new_tokens=4, engine=VLLMEngine(sleep=True, kv_cache_memory_bytes=1 << 27))
+    policy = VLLMPolicy(
+        model, tokenizer, max_new_tokens=4, engine=VLLMEngine(sleep=True, kv_cache_memory_bytes=1 << 27)
+    )
     yield policy
     policy.close()
 

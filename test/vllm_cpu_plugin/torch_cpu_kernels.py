@@ -9,10 +9,14 @@ import itertools
 import torch
 
 
-def map_slots(count, most, starts, positions, tables, table_stride, slots, KV_CACHE_BLOCK_SIZE, *rest, **more):
+def map_slots(
+    count, most, starts, positions, tables, table_stride, slots, KV_CACHE_BLOCK_SIZE, *rest, **more
+):
     for table, (start, end) in zip(tables, itertools.pairwise(starts.tolist()), strict=False):
         at = positions[start:end]
-        slots[start:end] = table[at // KV_CACHE_BLOCK_SIZE].long() * KV_CACHE_BLOCK_SIZE + at % KV_CACHE_BLOCK_SIZE
+        slots[start:end] = (
+            table[at // KV_CACHE_BLOCK_SIZE].long() * KV_CACHE_BLOCK_SIZE + at % KV_CACHE_BLOCK_SIZE
+        )
 
 
 def store(keys, values, key_cache, value_cache, slots, *rest, **more):
@@ -22,25 +26,36 @@ def store(keys, values, key_cache, value_cache, slots, *rest, **more):
 
 
 def attend(**call):
-    extras = [call["alibi_slopes"] is not None, call["s_aux"] is not None, call["softcap"], not call["causal"]]
+    extras = [
+        call["alibi_slopes"] is not None,
+        call["s_aux"] is not None,
+        call["softcap"],
+        not call["causal"],
+    ]
     if any(extras) or call["sliding_window"] not in (None, -1, (-1, -1)):
         raise NotImplementedError("the test kernels have plain causal attention only")
     block_size = call["key_cache"].shape[2]
     spans = itertools.pairwise(call["query_start_loc"].tolist())
-    for (start, end), length, table in zip(spans, call["seq_lens"].tolist(), call["block_table"], strict=False):
+    for (start, end), length, table in zip(
+        spans, call["seq_lens"].tolist(), call["block_table"], strict=False
+    ):
         positions = torch.arange(length)
         where = table.long()[positions // block_size], positions % block_size
         keys, values = (call[name].transpose(1, 2)[where] for name in ("key_cache", "value_cache"))
         states = (one.transpose(0, 1)[None] for one in (call["query"][start:end], keys, values))
         visible = positions <= positions[start - end :, None]
-        result = torch.nn.functional.scaled_dot_product_attention(*states, visible, scale=call["scale"], enable_gqa=True)
+        result = torch.nn.functional.scaled_dot_product_attention(
+            *states, visible, scale=call["scale"], enable_gqa=True
+        )
         call["output"][start:end] = result[0].transpose(0, 1)
 
 
 def draw(logits, seeds):
     uniforms = [torch.rand((), generator=torch.Generator().manual_seed(seed)) for seed in seeds.tolist()]
     cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(cumulative, torch.stack(uniforms)[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    return torch.searchsorted(cumulative, torch.stack(uniforms)[:, None] * cumulative[:, -1:], right=True)[
+        :, 0
+    ]
 
 
 def install():

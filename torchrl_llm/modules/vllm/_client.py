@@ -64,7 +64,9 @@ class Client:
                 if attempt:
                     await asyncio.sleep(_FIRST_PAUSE * 2 ** min(attempt - 1, 6))
                 try:
-                    async with session.request(method, call.url + call.route, json=call.body, allow_redirects=False) as answer:
+                    async with session.request(
+                        method, call.url + call.route, json=call.body, allow_redirects=False
+                    ) as answer:
                         status, text = answer.status, await answer.text(errors="replace")
                 except TimeoutError:
                     cause = f"no answer within {self.timeout:g} s"
@@ -78,4 +80,6 @@ class Client:
                 if status < 500 and status != 429:
                     hint = "; docs/vllm.md says how to start it" if status == 404 else ""
                     raise ServerError(call.url, f"refused {call.route} with {cause}{hint}")
-        raise ServerError(call.url, f"failed {call.route} in each of {self.retries + 1} tries; the last: {cause}")
+        raise ServerError(
+            call.url, f"failed {call.route} in each of {self.retries + 1} tries; the last: {cause}"
+        )

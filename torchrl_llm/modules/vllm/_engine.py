@@ -62,9 +62,13 @@ def require_vllm() -> None:
     try:
         version = importlib.metadata.version("vllm")
     except importlib.metadata.PackageNotFoundError:
-        raise ImportError('vLLM is not installed: in a clone of torchrl_llm, run pip install ".[vllm]"') from None
+        raise ImportError(
+            'vLLM is not installed: in a clone of torchrl_llm, run pip install ".[vllm]"'
+        ) from None
     if not SUPPORTED[0] <= tuple(map(int, version.split(".")[:2])) <= SUPPORTED[1]:
-        warnings.warn(f"vLLM {version} is outside the supported 0.32 to 0.35: watch log_prob_gap", stacklevel=2)
+        warnings.warn(
+            f"vLLM {version} is outside the supported 0.32 to 0.35: watch log_prob_gap", stacklevel=2
+        )
 
 
 def local_environment() -> dict[str, str]:

@@ -20,8 +20,14 @@ class _AsCheckpoint:
 
 
 class GpuTransfer:
-    def __init__(self, backend: str, model: nn.Module, url: str, workers: int, address: str, timeout: float) -> None:
-        from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, WeightTransferTrainerFactory
+    def __init__(
+        self, backend: str, model: nn.Module, url: str, workers: int, address: str, timeout: float
+    ) -> None:
+        from vllm.distributed.weight_transfer import (
+            HTTPVLLMWeightSyncClient,
+            ModuleSource,
+            WeightTransferTrainerFactory,
+        )
 
         if backend == "nccl":
             from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
@@ -35,7 +41,9 @@ class GpuTransfer:
         self._source = _AsCheckpoint()
         self._source.model = model
         client = HTTPVLLMWeightSyncClient(url, timeout)
-        self._sender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=ModuleSource(self._source))
+        self._sender = WeightTransferTrainerFactory.trainer_init(
+            info, client=client, source=ModuleSource(self._source)
+        )
 
     def send(self, model: nn.Module) -> None:
         self._source.model = model

@@ -38,7 +38,9 @@ def _flags(arguments: Mapping[str, Any]) -> list[str]:
 
 
 class ServerProcess:
-    def __init__(self, model: Path, arguments: Mapping[str, Any], host: str, gpus: str | None, log: Path) -> None:
+    def __init__(
+        self, model: Path, arguments: Mapping[str, Any], host: str, gpus: str | None, log: Path
+    ) -> None:
         port = free_port(host)
         self.url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}"
         environment = {**os.environ, **local_environment(), "VLLM_SERVER_DEV_MODE": "1"}
@@ -56,7 +58,12 @@ class ServerProcess:
         with log.open("wb") as output:
             # A session of its own, so that its workers can be ended with it.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,
             )
         self.stop = weakref.finalize(self, _stop, self._process)
 

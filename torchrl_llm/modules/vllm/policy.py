@@ -88,9 +88,17 @@ class VLLMPolicy(BasePolicy):
     def _request(self, context: tuple[int, ...], sample: Sample) -> Request:
         # The neutral values override the defaults of a server that was started with a checkpoint's own.
         sampling = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "logprobs": 0}
-        stopping = {"ignore_eos": True, "stop_token_ids": sorted(self._stop.tokens), "stop": list(self._stop.strings)}
+        stopping = {
+            "ignore_eos": True,
+            "stop_token_ids": sorted(self._stop.tokens),
+            "stop": list(self._stop.strings),
+        }
         text = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-        own = {"max_tokens": self._stop.max_new_tokens, "temperature": self.temperature, "seed": sample.stream.getrandbits(62)}
+        own = {
+            "max_tokens": self._stop.max_new_tokens,
+            "temperature": self.temperature,
+            "seed": sample.stream.getrandbits(62),
+        }
         group = context if sample.group_id is None else int(sample.group_id)
         return Request(context, group, {**sampling, **stopping, **text, **own})
 
@@ -102,7 +110,9 @@ class VLLMPolicy(BasePolicy):
             if (reason := self._stop.reason(sample.tokens)) is not None:
                 sample.finish_reason = reason
                 return
-        raise RuntimeError(f"vLLM ended a response after {len(sample.tokens)} tokens, before any stop: was it aborted?")
+        raise RuntimeError(
+            f"vLLM ended a response after {len(sample.tokens)} tokens, before any stop: was it aborted?"
+        )
 
     def rest(self) -> None:
         self.engine.rest()
@@ -117,4 +127,6 @@ def _check_adapter(model: Any) -> None:
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     others = [name for name in trained if ".lora_A." not in name and ".lora_B." not in name]
     if others or not hasattr(model.active_peft_config, "lora_alpha") or model.active_adapter != "default":
-        raise ValueError(f"vLLM takes only one plain LoRA adapter named 'default', but this model also trains {others[:2]}")
+        raise ValueError(
+            f"vLLM takes only one plain LoRA adapter named 'default', but this model also trains {others[:2]}"
+        )

@@ -61,7 +61,9 @@ class VLLMServers:
         check_options(options)
         self._count, self.urls = _count_and_urls(servers)
         if self.urls and (options or gpus or host != "127.0.0.1"):
-            raise ValueError("engine options, gpus and host have no effect on servers that are already running")
+            raise ValueError(
+                "engine options, gpus and host have no effect on servers that are already running"
+            )
         if gpus and len(gpus) != self._count:
             raise ValueError(f"gpus must have one entry for each of the {self._count} servers")
         if transfer != "files" and not torch.cuda.is_available():
@@ -124,7 +126,9 @@ class VLLMServers:
         calls = []
         for request in requests:
             # All turns of a group go to one server, whose prefix cache then has their prompt.
-            url = self._url_of_group.setdefault(request.group, self.urls[len(self._url_of_group) % len(self.urls)])
+            url = self._url_of_group.setdefault(
+                request.group, self.urls[len(self._url_of_group) % len(self.urls)]
+            )
             body = {"model": self._names[url], "prompt": request.context, "return_token_ids": True}
             calls.append(Call(url, "/v1/completions", {**body, **request.sampling}))
         choices = [answer["choices"][0] for answer in self._send(calls)]
@@ -136,14 +140,18 @@ class VLLMServers:
         if not self._transfers:
             write_checkpoint(model, compute_dtype(model), folder := self._scratch.new_folder())
             try:
-                self._ask_all("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+                self._ask_all(
+                    "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+                )
             except ServerError as error:
                 raise RuntimeError(f"{error}. It must be able to read {folder} (see weights_dir)") from None
             self._scratch.drop_older()
 
     def load_adapter(self, model: nn.Module) -> None:
         write_adapter(model, folder := self._scratch.new_folder())
-        self._ask_all("/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": str(folder), "load_inplace": True})
+        self._ask_all(
+            "/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": str(folder), "load_inplace": True}
+        )
         self._names = dict.fromkeys(self.urls, _ADAPTER)
         self._scratch.drop_older()
 
@@ -172,7 +180,9 @@ def _count_and_urls(servers: int | Sequence[str]) -> tuple[int, list[str]]:
     if isinstance(servers, int):
         check_count("servers", servers)
         return servers, []
-    urls = [url.rstrip("/").removesuffix("/v1") for url in ([servers] if isinstance(servers, str) else servers)]
+    urls = [
+        url.rstrip("/").removesuffix("/v1") for url in ([servers] if isinstance(servers, str) else servers)
+    ]
     if not urls or not all(url.startswith(("http://", "https://")) for url in urls):
         raise ValueError(f"servers must be a number, or URLs such as http://127.0.0.1:8000, not {servers!r}")
     return 0, urls
