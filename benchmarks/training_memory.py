@@ -16,7 +16,7 @@ SETTINGS = {
     "full weights": "",
     "LoRA": "lora.enabled=true",
     "LoRA, checkpointing": "lora.enabled=true model.activation_checkpointing=true",
-    "4-bit, LoRA, checkpointing": "lora.enabled=true model.activation_checkpointing=true model.load_in_4bit=true",
+    "all that, 4-bit": "lora.enabled=true model.activation_checkpointing=true model.load_in_4bit=true",
 }
 
 
