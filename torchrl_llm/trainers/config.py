@@ -155,6 +155,43 @@ class EvalConfig:
     every: int | None = None
     prompts: int = 96
     rethink: str = "never"
+    samples: int = 0
+    temperature: float = 1.0
+    max_new_tokens: int | None = None
+
+
+@dataclass
+class WorkersConfig:
+    count: int = 1
+    update_every: int = 1
+    max_restarts: int = 3
+    max_groups: int | None = None
+    threads: int | None = None
+    gpus: list[str] = field(default_factory=list)
+    weights_dir: str | None = None
+
+
+@dataclass
+class RayConfig:
+    enabled: bool = False
+    address: str | None = None
+    cpus: int = 1
+    gpus: float = 0.0
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 50
+    keep: int = 2
+    keep_best: bool = True
+
+
+@dataclass
+class LogConfig:
+    groups: int = 2
+    tensorboard: bool = False
+    wandb: bool = False
+    wandb_project: str = "torchrl_llm"
 
 
 @dataclass
@@ -169,6 +206,7 @@ class Config:
     tools: list[str] = field(default_factory=list)
     interaction: str | None = None
     mode: str = "sync"
+    max_staleness: int | None = None
     seed: int = 0
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -178,9 +216,13 @@ class Config:
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     vllm: VLLMConfig = field(default_factory=VLLMConfig)
+    workers: WorkersConfig = field(default_factory=WorkersConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
     advantage: AdvantageConfig = field(default_factory=AdvantageConfig)
     replay: ReplayConfig = field(default_factory=ReplayConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)
     run: RunConfig = field(default_factory=RunConfig)
