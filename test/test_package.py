@@ -22,10 +22,10 @@ def state():
     names = list(transformers.AttentionInterface()), list(transformers.AttentionMaskInterface())
     return names, torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype()
 
-before = state()
+before, loaded = state(), set(sys.modules)
 from torchrl_llm import *
 assert state() == before
-assert not {"vllm", "ray", "torchrl_llm.trainers"} & set(sys.modules)
+assert not {"vllm", "ray", "torchrl_llm.trainers"} & (set(sys.modules) - loaded)
 """
 
 

@@ -14,6 +14,7 @@ from ._engine import Completion, Engine, Request
 from .local import VLLMEngine
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
+_MOST_STOP_STRINGS = 4  # A server refuses more. The others cut the response afterwards.
 
 
 class VLLMPolicy(BasePolicy):
@@ -91,7 +92,7 @@ class VLLMPolicy(BasePolicy):
         stopping = {
             "ignore_eos": True,
             "stop_token_ids": sorted(self._stop.tokens),
-            "stop": list(self._stop.strings),
+            "stop": list(self._stop.strings[:_MOST_STOP_STRINGS]),
         }
         text = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         own = {
