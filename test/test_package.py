@@ -11,7 +11,7 @@ ALLOWED = {
     "envs": {"data", "modules"},
     "tasks": {"data"},
     "objectives": {"data", "modules"},
-    "collectors": {"data"},
+    "collectors": {"data", "modules", "envs"},
     "trainers": {"data", "modules", "envs", "tasks", "objectives", "collectors"},
 }
 

@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING
 from ._lazy import lazy_names
 
 if TYPE_CHECKING:
+    from .collectors._ray_start import start_ray as start_ray
+    from .collectors.asynchronous import AsyncLLMCollector as AsyncLLMCollector
+    from .collectors.ray import RayLLMCollector as RayLLMCollector
     from .collectors.sync import SyncLLMCollector as SyncLLMCollector
     from .data.advantage import MCAdvantage as MCAdvantage
     from .data.full_sequences import FullSequences as FullSequences
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from .modules.policy import TransformersPolicy as TransformersPolicy
     from .modules.precision import use_mixed_precision as use_mixed_precision
     from .modules.scoring import compute_log_probs as compute_log_probs
+    from .modules.sharding import shard_model as shard_model
     from .modules.vllm.local import VLLMEngine as VLLMEngine
     from .modules.vllm.policy import VLLMPolicy as VLLMPolicy
     from .modules.vllm.servers import VLLMServers as VLLMServers
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "AddThinkingPrompt": "envs.rethinking",
+    "AsyncLLMCollector": "collectors.asynchronous",
     "FullSequences": "data.full_sequences",
     "GRPOLoss": "objectives.grpo",
     "ImportanceCorrection": "objectives.correction",
@@ -43,6 +48,7 @@ _MODULES = {
     "MCAdvantage": "data.advantage",
     "Objective": "objectives.objective",
     "PromptTemplate": "envs.templates",
+    "RayLLMCollector": "collectors.ray",
     "Reward": "envs.reward",
     "SSRReplayBuffer": "data.ssr_buffer",
     "SSRSampler": "data.ssr_sampler",
@@ -58,6 +64,8 @@ _MODULES = {
     "get_task": "tasks.registry",
     "load_prompts": "data.prompts",
     "policy_objective": "objectives.objective",
+    "shard_model": "modules.sharding",
+    "start_ray": "collectors._ray_start",
     "use_mixed_precision": "modules.precision",
 }
 __all__ = list(_MODULES)

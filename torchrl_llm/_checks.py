@@ -38,3 +38,13 @@ def check_format(owner: str, state: Mapping[str, object], supported: int) -> Non
         raise ValueError(
             f"this {owner} state has format {state.get('format')!r}, but this release reads {supported}"
         )
+
+
+def check_staleness(max_staleness: int, update_every: int, update_name: str) -> None:
+    check_count("max_staleness", max_staleness, minimum=0)
+    check_count(update_name, update_every)
+    if update_every > max_staleness + 1:
+        raise ValueError(
+            f"{update_name}={update_every} would deadlock: the workers' weights would get {update_every - 1} "
+            f"versions old, past max_staleness={max_staleness}"
+        )

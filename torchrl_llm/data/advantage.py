@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import ReplayBuffer
+from torchrl.data import RayReplayBuffer, ReplayBuffer
 from torchrl.envs import Transform
 
 from .._checks import check_choice, check_count, check_format
@@ -243,6 +243,8 @@ def _check_capacity(buffer: ReplayBuffer, rows: int) -> None:
 
 def check_buffer(buffer: ReplayBuffer, group_size: int) -> None:
     """Refuse, before anything is sampled, a buffer that could never take this env's groups."""
+    if isinstance(buffer, RayReplayBuffer):  # Its transform is in an actor, and checks at the first write.
+        return
     for transform in transforms_of(buffer):
         if isinstance(transform, MCAdvantage):
             if transform.grpo_size != group_size:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +171,9 @@ class SSRSampler(Sampler):
     def state_dict(self) -> dict[str, Any]:
         return {
             "format": 1,
-            "episodes": sorted(astuple(episode) for episode in set(self._episode_at.values())),
+            "episodes": sorted(
+                {(one.slots, one.magnitude, one.version) for one in self._episode_at.values()}
+            ),
             "unread": list(self._unread),
             "draws": self._draws,
             "newest_version": self._newest_version,

@@ -1,6 +1,7 @@
 """Turns a conversation into the ids that the model continues."""
 
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,8 @@ _OPEN, _CLOSE = "\U000f0a70", "\U000f0a71"
 _STAND_IN = re.compile(f"{_OPEN}(\\d+){_CLOSE}")
 _SAMPLED = f"{_OPEN}sampled{_CLOSE}"
 _PLAIN_SEPARATOR = "\n\n"
+# A tokenizer keeps the options of a call in itself, and the threads of an async worker share one.
+_lock = threading.Lock()
 
 
 @dataclass
@@ -68,7 +71,9 @@ class ChatEncoder:
         tag = "" if begun.startswith(draft.opening_tag) else draft.opening_tag
         if not self._tokenizer.chat_template:
             parts = [message["content"] for message in messages] + [tag + begun] * bool(tag + begun)
-            ids = tuple(self._tokenizer.encode(_PLAIN_SEPARATOR.join(parts), split_special_tokens=True))
+            ids = self.tokenize(
+                _PLAIN_SEPARATOR.join(parts), add_special_tokens=True, split_special_tokens=True
+            )
         else:
             text = self._render(self._hide(messages), draft.chat_options)
             self.opens_reasoning = text.rstrip().endswith(OPEN)
@@ -118,11 +123,18 @@ class ChatEncoder:
         except ValueError:
             return False
 
-    def encode_text(self, text: str) -> tuple[int, ...]:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
+    def tokenize(self, text: str, add_special_tokens: bool = False, **options: bool) -> tuple[int, ...]:
+        with _lock:
+            return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, **options))
 
-    def decode(self, ids: tuple[int, ...]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    def encode_text(self, text: str) -> tuple[int, ...]:
+        return self.tokenize(text, split_special_tokens=True)
+
+    def decode(self, ids: tuple[int, ...], skip_special_tokens: bool = False) -> str:
+        with _lock:
+            return self._tokenizer.decode(
+                ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+            )
 
     def _render(self, messages: Messages, options: Mapping[str, Any], ask: bool = True) -> str:
         try:
@@ -135,7 +147,7 @@ class ChatEncoder:
 
     def _ids(self, text: str) -> tuple[int, ...]:
         if _OPEN not in text:
-            return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+            return self.tokenize(text)
         ids: list[int] = []
         for piece in self._special.split(text):
             if piece in self._special_ids:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 import warnings
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -20,6 +21,10 @@ from ._scorers import Outcome, Sample, Scorer
 _FAILED_SAMPLES = 16
 _FAILED_GROUPS_AT_START = 2
 _FAILED_GROUPS_LATER = 16
+
+
+class ScoringStopped(RuntimeError):
+    """The fault lies with a function, and not with a few prompts."""
 
 
 def make_sample(response: str, parsed: ParsedResponse, **others: Any) -> Sample:
@@ -86,10 +91,16 @@ class Judge:
         elif workers > 1:
             raise ValueError("workers needs a timeout: without one, the functions run in this process")
         self._timeout, self._workers = timeout, workers
-        in_processes = {index: scorer for index, scorer in enumerate(self._scorers) if not scorer.is_async}
-        self._processes = None if timeout is None else ScorerProcesses(in_processes, timeout, workers)
+        self._processes: ScorerProcesses | None = None
+        if timeout is not None:
+            self.use_processes()
         self._records = [_Record() for _ in self._scorers]
         self.failures = 0
+
+    def use_processes(self) -> None:
+        """For callers outside the main thread, where a function that uses signals would fail."""
+        plain = {index: scorer for index, scorer in enumerate(self._scorers) if not scorer.is_async}
+        self._processes = self._processes or ScorerProcesses(plain, self._timeout, self._workers)
 
     @property
     def part_names(self) -> list[str]:
@@ -109,9 +120,10 @@ class Judge:
             self.check(sample)
         values: list[list[float]] = [[] for _ in samples]
         failures: dict[int, str] = {}
+        asked_at = time.monotonic()
         for index, record in enumerate(self._records):
             places = [place for place in range(len(samples)) if place not in failures]
-            with closing(self._outcomes(index, samples, groups, places)) as outcomes:
+            with closing(self._outcomes(index, samples, groups, places, asked_at)) as outcomes:
                 for place, value in outcomes:
                     if isinstance(value, str):
                         failures[place] = value
@@ -124,7 +136,7 @@ class Judge:
         ]
 
     def _outcomes(
-        self, index: int, samples: Sequence[Sample], groups: Sequence[int], places: list[int]
+        self, index: int, samples: Sequence[Sample], groups: Sequence[int], places: list[int], asked_at: float
     ) -> Generator[tuple[int, float | str], None, None]:
         """One function's value, or its failure, at each of these places."""
         if self._scorers[index].takes_lists:
@@ -134,18 +146,20 @@ class Judge:
             shares = [
                 list(itertools.chain(*runs[start : start + size])) for start in range(0, len(runs), size)
             ]
-            outcomes = list(self._run(index, [[samples[place] for place in share] for share in shares]))
+            outcomes = list(
+                self._run(index, [[samples[place] for place in share] for share in shares], asked_at)
+            )
             places = []
             for share, outcome in zip(shares, outcomes, strict=True):
                 if isinstance(outcome, str):
                     places += share
                 else:
                     yield from zip(share, outcome, strict=True)
-        with closing(self._run(index, [[samples[place]] for place in places])) as alone:
+        with closing(self._run(index, [[samples[place]] for place in places], asked_at)) as alone:
             for place, outcome in zip(places, alone, strict=True):
                 yield place, outcome if isinstance(outcome, str) else outcome[0]
 
-    def _run(self, index: int, calls: list[list[Sample]]) -> Generator[Outcome, None, None]:
+    def _run(self, index: int, calls: list[list[Sample]], asked_at: float) -> Generator[Outcome, None, None]:
         scorer = self._scorers[index]
         if scorer.is_async:
             coroutines = (functools.partial(scorer.score_async, samples) for samples in calls)
@@ -154,7 +168,7 @@ class Judge:
         elif self._processes is None:
             yield from map(scorer.score, calls)
         else:
-            yield from self._processes.score(index, calls)
+            yield from self._processes.score(index, calls, asked_at)
 
     def _total(self, values: list[float], sample: Sample, failure: str | None) -> Score:
         correct = failure is None and self._verdict is not None and values[self._verdict] > 0
@@ -176,7 +190,7 @@ class Judge:
         record.failing_groups.append(group)
         groups = _FAILED_GROUPS_LATER if record.has_scored else _FAILED_GROUPS_AT_START
         if len(record.failing_groups) >= _FAILED_SAMPLES and len(set(record.failing_groups)) >= groups:
-            raise RuntimeError(
+            raise ScoringStopped(
                 f"scoring failed on {len(record.failing_groups)} samples in a row; the last: {cause}"
             )
 

@@ -4,12 +4,9 @@ A fresh interpreter needs no `__main__` guard in the user's script, copies none 
 gives each function a main thread, where signal timeouts work.
 """
 
-import contextlib
 import faulthandler
 import os
 import pickle
-import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -21,13 +18,14 @@ from typing import IO, Any
 
 import cloudpickle
 
+from .._lifeline import child_environment, end_group, kill_group, start_group
 from ._scorers import Outcome, Sample, Scorer
 
 
 class ScorerProcesses:
     """Processes start at their first sample, and again after they were ended."""
 
-    def __init__(self, scorers: Mapping[int, Scorer], timeout: float, count: int) -> None:
+    def __init__(self, scorers: Mapping[int, Scorer], timeout: float | None, count: int) -> None:
         self._arguments = scorers, timeout, count
         try:
             payload = cloudpickle.dumps(scorers)
@@ -36,32 +34,49 @@ class ScorerProcesses:
                 f"with a timeout, rewards run in other processes, but these cannot be sent there: {error}"
             ) from error
         self._workers = [_Worker(payload, timeout) for _ in range(count)]
+        self._idle = list(self._workers)
+        self._in_line: set[tuple[float, int, int]] = set()
+        self._changed = threading.Condition()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return ScorerProcesses, self._arguments
 
-    def score(self, scorer: int, calls: Sequence[list[Sample]]) -> Generator[Outcome, None, None]:
-        idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            idle.put(worker)
-
-        def score_one(samples: list[Sample]) -> Outcome:
-            worker = idle.get()
-            try:
-                return worker.score(scorer, samples)
-            finally:
-                idle.put(worker)
-
+    def score(
+        self, scorer: int, calls: Sequence[list[Sample]], asked_at: float
+    ) -> Generator[Outcome, None, None]:
+        """Of several threads, the one that asked first is served first, so that groups end one by one."""
+        places = [(asked_at, threading.get_ident(), index) for index in range(len(calls))]
+        with self._changed:
+            self._in_line.update(places)
         threads = ThreadPoolExecutor(len(self._workers))
-        futures = [threads.submit(score_one, samples) for samples in calls]
+        futures = [threads.submit(self._score, scorer, *call) for call in zip(calls, places, strict=True)]
         try:
             for future in futures:
                 yield future.result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
+            with self._changed:
+                self._in_line.difference_update(places)
+                self._changed.notify_all()
             if not all(future.done() for future in futures):
                 self.close()
             threads.shutdown()
+
+    def _score(self, scorer: int, samples: list[Sample], place: tuple[float, int, int]) -> Outcome:
+        with self._changed:
+            while place in self._in_line and not (self._idle and place == min(self._in_line)):
+                self._changed.wait()
+            if place not in self._in_line:
+                return "scoring was cancelled"
+            self._in_line.remove(place)
+            worker = self._idle.pop()
+            self._changed.notify_all()
+        try:
+            return worker.score(scorer, samples)
+        finally:
+            with self._changed:
+                self._idle.append(worker)
+                self._changed.notify_all()
 
     def close(self) -> None:
         for worker in self._workers:
@@ -69,7 +84,7 @@ class ScorerProcesses:
 
 
 class _Worker:
-    def __init__(self, payload: bytes, timeout: float) -> None:
+    def __init__(self, payload: bytes, timeout: float | None) -> None:
         self._payload, self._timeout = payload, timeout
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -77,8 +92,9 @@ class _Worker:
         process = self._process or self._start()
         began = time.monotonic()
         # The process ends itself when it is late, but a child of its own could keep the pipe open.
-        backstop = threading.Timer(self._timeout + 1, _kill, [process])
-        backstop.start()
+        backstop = threading.Timer((self._timeout or 0) + 1, kill_group, [process])
+        if self._timeout is not None:
+            backstop.start()
         try:
             outcome = _exchange(process, (scorer, samples))
         finally:
@@ -86,20 +102,14 @@ class _Worker:
         if outcome is not None:
             return outcome
         self.stop()
-        if time.monotonic() - began >= self._timeout:
+        if self._timeout is not None and time.monotonic() - began >= self._timeout:
             return f"scoring took longer than the timeout of {self._timeout:g} s"
         return f"the scoring process died, with the exit code {process.returncode}"
 
     def _start(self) -> subprocess.Popen[bytes]:
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-        self._process = process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,
-        )
-        self._finalizer = weakref.finalize(self, _end, process)
+        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        self._process = process = start_group(command, stdin=pipe, stdout=pipe, env=child_environment())
+        self._finalizer = weakref.finalize(self, end_group, process)
         if _exchange(process, (self._payload, self._timeout)) is None:
             self.stop()
             raise RuntimeError(
@@ -111,19 +121,6 @@ class _Worker:
         if self._process is not None:
             self._process = None
             self._finalizer()
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """With whatever it has started, where the system has process groups."""
-    with contextlib.suppress(AttributeError, OSError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    _kill(process)
-    with contextlib.suppress(OSError), process:
-        pass
 
 
 def _send(stream: IO[bytes], message: object) -> None:
@@ -152,7 +149,8 @@ def _serve() -> None:
         while requests.peek(1):
             scorer, samples = pickle.load(requests)
             # This watchdog needs neither the GIL nor a signal, and works even if the parent was killed.
-            faulthandler.dump_traceback_later(timeout, exit=True, file=null)
+            if timeout is not None:
+                faulthandler.dump_traceback_later(timeout, exit=True, file=null)
             outcome = scorers[scorer].score(samples)
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()

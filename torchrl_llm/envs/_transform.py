@@ -103,7 +103,7 @@ class TurnTransform(LLMTransform):
         context = self._encoder.extend(context, has_stop_token(row), history, added, self._env._chat_options)
         if not tag or self._encoder.opens_reasoning:
             return context, history + added
-        opening = self._env.tokenizer.encode(tag, add_special_tokens=False)
+        opening = self._encoder.tokenize(tag)
         return (*context, *opening), [*history, *added, {"role": "assistant", "content": tag}]
 
     def _fits(self, context: tuple[int, ...]) -> bool:

@@ -20,6 +20,7 @@ Template = Callable[[Draft, Mapping[str, Any]], None]
 
 _OBJECTS = ("context", "messages", "prompt", "answer", "info")
 _INTEGERS = ("prompt_id", "group_id", "episode_id", "turn", "episode_tokens")
+_SPECS = ("observation_spec", "state_spec", "full_action_spec", "full_reward_spec", "full_done_spec")
 
 
 @dataclass
@@ -100,6 +101,14 @@ class LLMEnv(EnvBase):
             done=flag, terminated=flag.clone(), truncated=flag.clone(), shape=shape
         )
 
+    def _resize(self, episodes: int) -> None:
+        """Keep the first of the batch's places, with all that a subclass has added to their specs."""
+        specs = {name: getattr(self, name)[:episodes] for name in _SPECS}
+        vars(self).update(_batch_size=torch.Size([episodes]), _input_spec=None, _output_spec=None)
+        self.empty_cache()
+        for name, spec in specs.items():
+            setattr(self, name, spec)
+
     def _apply_first(self, template: Template) -> None:
         """Have the coming reset apply a template. Only the env can replace a prompt that gets too long."""
         self._templates.insert(0, template)
@@ -169,7 +178,7 @@ class LLMEnv(EnvBase):
             if text is None and response is None:
                 raise KeyError(f"the policy wrote neither {RESPONSE!r} nor {TEXT!r}")
             if text is None:
-                text = self.tokenizer.decode(response, skip_special_tokens=True)
+                text = self._encoder.decode(tuple(response.tolist()), skip_special_tokens=True)
             tokens = self._encoder.encode_text(text) if response is None else tuple(response.tolist())
             context, sampled = context + tokens, sampled + len(tokens)
             if messages[-1]["role"] == "assistant":

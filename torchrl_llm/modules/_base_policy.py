@@ -1,8 +1,9 @@
 """What every policy shares: the rows it reads and writes, its stop rules, its seed and its version."""
 
 import copy
+import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ from ..data._rows import (
 from ..data._turn import FULL
 from ._limits import check_ids, check_length, check_model
 from ._sampling import Group, Sample, StopRules
+from ._stream import Stream
 
 
 class BasePolicy(TensorDictModuleBase):
@@ -43,7 +45,7 @@ class BasePolicy(TensorDictModuleBase):
         super().__init__()
         check_model(model)
         check_count("max_new_tokens", max_new_tokens)
-        check_number("temperature", temperature)
+        self._check_temperature(temperature)
         strings = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(f"stop must hold strings that are not empty, not {stop!r}")
@@ -59,6 +61,14 @@ class BasePolicy(TensorDictModuleBase):
     def _complete(self, groups: list[Group]) -> None:
         """Fill in the samples of each context."""
         raise NotImplementedError
+
+    def _stream(self) -> Stream:
+        """For an async collector's worker."""
+        raise NotImplementedError
+
+    def _as_factory(self) -> Callable[[], "BasePolicy"]:
+        """Hand this policy over to other processes, which call the result."""
+        return lambda: self
 
     def _load(self, weights: Any) -> None:
         """Sample from these weights from now on or, given None, from the model's as they now are."""
@@ -80,12 +90,23 @@ class BasePolicy(TensorDictModuleBase):
 
         return PolicyUpdater(self.update_weights)
 
-    def greedy(self) -> Self:
+    def variant(self, *, temperature: float, max_new_tokens: int | None = None, seed: int = 0) -> Self:
         """A policy for evaluation, on the same model and engine, that leaves this one's generator alone."""
+        self._check_temperature(temperature)
+        check_count("max_new_tokens", max_new_tokens, optional=True)
         twin = copy.copy(self)
-        twin.temperature = 0
-        twin.set_seed(0)
+        twin.temperature = temperature
+        twin._stop = dataclasses.replace(
+            self._stop, max_new_tokens=max_new_tokens or self._stop.max_new_tokens
+        )
+        twin.set_seed(seed)
         return twin
+
+    def greedy(self) -> Self:
+        return self.variant(temperature=0)
+
+    def _check_temperature(self, temperature: float) -> None:
+        check_number("temperature", temperature)
 
     def rest(self) -> None:
         """Give memory back to the learner until the next call, if there is any to give."""
@@ -104,19 +125,27 @@ class BasePolicy(TensorDictModuleBase):
         check_format("policy", state, 1)
         self._seed, self._rows_sampled, self.version = state["seed"], state["rows_sampled"], state["version"]
 
-    @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
         """Write into a lazy stack or a single row. A dense batch cannot be ragged: it comes back lazy."""
+        return self._answer(batch, self._next_stream, self._complete)
+
+    @torch.no_grad()
+    def _answer(
+        self,
+        batch: TensorDictBase,
+        stream_of: Callable[[TensorDictBase], random.Random],
+        complete: Callable[[list[Group]], None],
+    ) -> TensorDictBase:
         rows = rows_of(batch)
         contexts = [_context(row) for row in rows]
         for context in set(contexts):
-            check_ids(self.model, np.array(context))
-            check_length(self.model, len(context) + self._stop.max_new_tokens, "a prompt and max_new_tokens")
-        samples = [Sample(self._next_stream(), read(row, "group_id", None)) for row in rows]
+            self._check_context(context)
+        settings = self.temperature, self._stop, self.version
+        samples = [Sample(stream_of(row), read(row, "group_id", None), *settings) for row in rows]
         groups: dict[tuple[int, ...], list[Sample]] = {}
         for context, sample in zip(contexts, samples, strict=True):
             groups.setdefault(context, []).append(sample)
-        self._complete(sorted(groups.items(), key=lambda group: -len(group[0])))
+        complete(sorted(groups.items(), key=lambda group: -len(group[0])))
 
         for row, context, sample in zip(rows, contexts, samples, strict=True):
             shown = sample.tokens[:-1] if sample.finish_reason == "stop_token" else sample.tokens
@@ -124,7 +153,7 @@ class BasePolicy(TensorDictModuleBase):
             row.set(RESPONSE, torch.tensor(sample.tokens))
             row.set(LOG_PROBS, torch.tensor(sample.log_probs))
             row.set("temperature", torch.tensor(float(self.temperature)))
-            row.set("policy_version", torch.tensor(self.version))
+            row.set("policy_version", torch.tensor(sample.version))
             write_object(row, TEXT, self._stop.text(shown))
             write_object(row, "finish_reason", sample.finish_reason)
         if batch.ndim == 0 or not rows or (batch.ndim == 1 and isinstance(batch, LazyStackedTensorDict)):
@@ -133,7 +162,11 @@ class BasePolicy(TensorDictModuleBase):
             rows = [stack_rows(rows[start : start + size]) for start in range(0, len(rows), size)]
         return rows[0]
 
-    def _next_stream(self) -> random.Random:
+    def _check_context(self, context: tuple[int, ...]) -> None:
+        check_ids(self.model, np.array(context))
+        check_length(self.model, len(context) + self._stop.max_new_tokens, "a prompt and max_new_tokens")
+
+    def _next_stream(self, row: TensorDictBase) -> random.Random:
         if self._seed is None:
             # Drawn late, so that copies of one policy in several processes do not sample alike.
             self._seed = int(torch.randint(2**62, ()))

@@ -33,7 +33,7 @@ def linear_head(model: Any) -> nn.Linear | None:
 class Head:
     """Turns states into logits or log-probs. Without a `layer`, the states are the model's own logits.
 
-    It keeps an fp32 copy of half-precision weights, so it must not outlive an update of the model.
+    It keeps an fp32 copy of half-precision weights, which `forget_weights` drops after an update.
     """
 
     def __init__(self, model: nn.Module, logit_map: LogitMap | None) -> None:
@@ -45,6 +45,9 @@ class Head:
         assert self.layer is not None
         bias = self.layer.bias
         return _at_least_fp32(self.layer.weight), None if bias is None else _at_least_fp32(bias)
+
+    def forget_weights(self) -> None:
+        vars(self).pop("_weights", None)
 
     def logits(self, states: Tensor) -> Tensor:
         """[tokens, width] -> [tokens, vocabulary], for sampling."""

@@ -1,5 +1,6 @@
 """The model that KL terms measure against."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from torch import Tensor
 from ..data._turn import Turn
 from ._micro_batches import Budget
 from ._scorer import Request, Scorer
+from .sharding import is_sharded
+
+# A pass borrows its model, and the threads of an async worker share one reference.
+_lock = threading.RLock()
 
 
 def has_adapter(model: Any) -> bool:
@@ -26,9 +31,9 @@ class Frozen:
 
     @torch.no_grad()
     def log_probs(self, turns: Sequence[Turn], budget: Budget) -> list[Tensor]:
-        if not turns:
+        if not turns and not is_sharded(self.model):
             return []
-        with _adapter_off(self.model) if self.adapter_off else nullcontext():
+        with _lock, _adapter_off(self.model) if self.adapter_off else nullcontext():
             scores = Scorer(self.model).score([Request.of(turn) for turn in turns], budget)
         return [score[0].float().cpu() for score in scores]
 

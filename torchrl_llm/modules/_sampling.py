@@ -12,17 +12,6 @@ from ._micro_batches import Budget
 from ._probe import Decoder
 
 
-@dataclass
-class Sample:
-    """A response in the making. It has its own random stream, so batching does not change it."""
-
-    stream: random.Random
-    group_id: Tensor | None
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    finish_reason: str | None = None
-
-
 @dataclass(frozen=True)
 class StopRules:
     tokenizer: Any
@@ -42,6 +31,26 @@ class StopRules:
 
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+@dataclass
+class Sample:
+    """A response in the making. It has its own random stream, so batching does not change it."""
+
+    stream: random.Random
+    group_id: Tensor | None
+    temperature: float
+    stop: StopRules
+    version: int
+    """Of the weights with which it begins."""
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def append(self, token: int, log_prob: float) -> None:
+        self.tokens.append(token)
+        self.log_probs.append(log_prob)
+        self.finish_reason = self.stop.reason(self.tokens)
 
 
 Group = tuple[tuple[int, ...], list[Sample]]
@@ -66,21 +75,29 @@ def plan_prefills(
         start = end
 
 
-def decode(decoder: Decoder, rows: Sequence[tuple[int, Sample]], temperature: float, stop: StopRules) -> None:
-    """Complete each sample, given with the index of its prompt in the decoder."""
-    logits = decoder.start([prompt for prompt, _ in rows])
-    running = [sample for _, sample in rows]
-    while True:
-        tokens, log_probs = choose(logits, temperature, [sample.stream.random() for sample in running])
-        for sample, token, log_prob in zip(running, tokens, log_probs, strict=True):
-            sample.tokens.append(token)
-            sample.log_probs.append(log_prob)
-            sample.finish_reason = stop.reason(sample.tokens)
-        kept = _fill_gaps([sample.finish_reason is None for sample in running])
-        if not kept:
-            return
-        running = [running[index] for index in kept]
-        logits = decoder.step(kept, [sample.tokens[-1] for sample in running])
+class Cohort:
+    """Samples of one temperature that began together, each given with the index of its prompt."""
+
+    def __init__(self, decoder: Decoder, rows: Sequence[tuple[int, Sample]]) -> None:
+        self.decoder, self.running = decoder, [sample for _, sample in rows]
+        self.draw(decoder.start([prompt for prompt, _ in rows]))
+
+    def draw(self, logits: Tensor) -> None:
+        """Give each running sample its next token."""
+        uniforms = [sample.stream.random() for sample in self.running]
+        tokens, log_probs = choose(logits, self.running[0].temperature, uniforms)
+        for sample, token, log_prob in zip(self.running, tokens, log_probs, strict=True):
+            sample.append(token, log_prob)
+        self._kept = _fill_gaps([sample.finish_reason is None for sample in self.running])
+        self.running = [self.running[index] for index in self._kept]
+
+    @property
+    def next_inputs(self) -> tuple[list[int], list[int]]:
+        """The arguments of the decoder's `step`."""
+        return self._kept, [sample.tokens[-1] for sample in self.running]
+
+    def step(self) -> None:
+        self.draw(self.decoder.step(*self.next_inputs))
 
 
 def choose(logits: Tensor, temperature: float, uniforms: list[float]) -> tuple[list[int], list[float]]:

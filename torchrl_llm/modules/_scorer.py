@@ -1,6 +1,6 @@
 """Scores token sequences in micro-batches, on the fastest path that is right for the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from ._micro_batches import Budget, split
 from ._mode import borrowed
 from ._passes import PaddedPass, TreePass, input_device
 from ._probe import find_paths
+from .sharding import passes_behind
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,15 @@ class Request:
 
 
 class Scorer:
-    """Scores requests with one model. Each result is [2, tokens]: log-probs, and entropies if asked for."""
+    """Scores requests with one model. Each result is [2, tokens]: log-probs, and entropies if asked for.
+
+    Attributes:
+        tokens_asked, tokens_run: in all requests so far, and how many the model saw for them.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self.tokens_asked = self.tokens_run = self._behind = 0
         self._paths = find_paths(model)
 
     def micro_batches(self, requests: Sequence[Request], budget: Budget) -> list[list[int]]:
@@ -47,14 +53,25 @@ class Scorer:
             check_ids(self._model, np.concatenate([request.tokens for request in requests]))
             longest = max(len(request.tokens) for request in requests)
             check_length(self._model, longest, "a row's prompt and response")
-        return split([request.inputs for request in requests], budget, self._paths.packed)
+        chosen = split([request.inputs for request in requests], budget, self._paths.packed)
+        passes = sum(
+            any(requests[index].start < len(requests[index].tokens) for index in one) for one in chosen
+        )
+        self._behind = passes_behind(self._model, passes)
+        return chosen
 
     def score(self, requests: Sequence[Request], budget: Budget, entropy: bool = False) -> list[Tensor]:
         results: dict[int, Tensor] = {}
         for indices in self.micro_batches(requests, budget):
             scores = self.score_at_once([requests[index] for index in indices], entropy)
             results.update(zip(indices, scores, strict=True))
+        list(self.idle_passes())
         return [results[index] for index in range(len(requests))]
+
+    def idle_passes(self) -> Iterator[Tensor]:
+        """After its own micro-batches, a rank of a sharded model keeps the busier ones company."""
+        for _ in range(self._behind):
+            yield self.score_at_once([Request(np.zeros(2, dtype=np.int64), 1, 1.0)], False)[0].sum() * 0
 
     def score_at_once(self, requests: Sequence[Request], entropy: bool) -> list[Tensor]:
         device = input_device(self._model)
@@ -63,6 +80,8 @@ class Scorer:
             return [torch.zeros(2, 0, device=device) for _ in requests]
         kind = TreePass if self._paths.packed else PaddedPass
         forward = kind(self._model, [request.inputs for request in requests])
+        self.tokens_asked += sum(len(request.inputs) for request in requests)
+        self.tokens_run += len(np.unique(np.concatenate(forward.paths)))
 
         nodes = [
             path[request.start - 1 : len(request.tokens) - 1]

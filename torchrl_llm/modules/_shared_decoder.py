@@ -30,9 +30,25 @@ class SharedPromptDecoder:
         return self._first_logits[prompt_of_row]
 
     def step(self, kept: list[int], tokens: list[int]) -> Tensor:
-        positions = self._rows.advance(kept)
-        inputs = torch.tensor(tokens, device=self._device)
-        return run_layout(self._model, self._head, self._head.logits, self._rows, inputs, positions)
+        return step_together([(self, kept, tokens)])[0]
+
+
+def step_together(steps: Sequence[tuple[SharedPromptDecoder, list[int], list[int]]]) -> Sequence[Tensor]:
+    """One pass of the model serves several of its decoders, each given with the arguments of its `step`."""
+    first, sizes = steps[0][0], [len(kept) for _, kept, _ in steps]
+    positions = torch.cat([one._rows.advance(kept, block) for block, (one, kept, _) in enumerate(steps)])
+    inputs = torch.tensor([token for _, _, tokens in steps for token in tokens], device=first._device)
+    layout = first._rows if len(steps) == 1 else _SideBySide([one._rows for one, _, _ in steps], sizes)
+    return run_layout(first._model, first._head, first._head.logits, layout, inputs, positions).split(sizes)
+
+
+class _SideBySide:
+    def __init__(self, layouts: Sequence[Layout], sizes: list[int]) -> None:
+        self._layouts, self._sizes = layouts, sizes
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
+        parts = zip(self._layouts, *(one.split(self._sizes) for one in (query, key, value)), strict=True)
+        return torch.cat([layout.attend(q, k, v, mask, scores) for layout, q, k, v in parts])
 
 
 class _Recorder:
@@ -72,14 +88,14 @@ class _Continuations:
         self._row_at = torch.zeros(len(taken), max(taken), dtype=torch.long, device=device)
         self._row_at[self._cell] = torch.arange(len(seats), device=device)
 
-    def advance(self, kept: list[int]) -> Tensor:
+    def advance(self, kept: list[int], block: int) -> Tensor:
         """Keep these rows, in this order, make room for one more token, and return its positions."""
         if kept != list(range(len(self._prompt_of_row))):
             self._keep(kept)
         if self._steps == self._capacity:
             self._grow(max(_FIRST_CAPACITY, self._capacity // 2))
         self._steps += 1
-        self._layer = 0
+        self._layer, self._block = 0, block
 
         lengths = self._lengths[self._cell[0], None]
         own = lengths + torch.arange(self._steps, device=lengths.device)
@@ -111,7 +127,7 @@ class _Continuations:
         rows, heads, _ = query.shape
         query = query.unflatten(1, (key.shape[1], -1))
         products = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ own_keys.mT], -1)
-        bias = mask.bias(0, self._query_positions, self._key_positions, query.dtype)
+        bias = mask.bias(self._block, self._query_positions, self._key_positions, query.dtype)
         weights = scores.weights(products.view(rows, heads, 1, -1), bias).reshape(products.shape)
         on_prompt, on_own = weights.split([prompt_keys.shape[2], self._steps], -1)
         return (self._times_prompt(on_prompt, prompt_values) + on_own @ own_values).flatten(1, 2)

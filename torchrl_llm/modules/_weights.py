@@ -3,7 +3,8 @@
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,49 @@ def check_same_names(given: Mapping[str, Any], expected: Mapping[str, Any]) -> N
         )
 
 
+@dataclass(frozen=True)
+class StreamedWeights:
+    """Named tensors that are gathered or read one at a time. A tied weight comes under one of its names."""
+
+    items: Callable[[], Iterable[tuple[str, Tensor]]]
+
+
+Weights = nn.Module | TensorDictBase | Mapping[str, Tensor] | StreamedWeights
+
+
+def changing_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The model's own tensors, each once. Of a PEFT model, only those that are trained."""
+    named = _plain_names(model.state_dict(keep_vars=True))
+    first_names = {id(tensor): name for name, tensor in reversed(named.items())}
+    trains_adapter = hasattr(model, "peft_config") and any(one.requires_grad for one in model.parameters())
+    return {
+        name: tensor
+        for name, tensor in named.items()
+        if isinstance(tensor, Tensor)
+        and first_names[id(tensor)] == name
+        and (tensor.requires_grad or not trains_adapter)
+    }
+
+
+def streamed(source: Weights) -> StreamedWeights:
+    if isinstance(source, StreamedWeights):
+        return source
+    if isinstance(source, nn.Module):
+        named = changing_weights(source)
+    else:
+        named = _plain_names(source.flatten_keys(".") if isinstance(source, TensorDictBase) else source)
+    return StreamedWeights(lambda: ((name, _whole(tensor.detach())) for name, tensor in named.items()))
+
+
+def _check_shape(name: str, given: Tensor, own: Tensor) -> None:
+    if given.shape != own.shape:
+        raise RuntimeError(f"the weight {name} has the shape {list(given.shape)}, not {list(own.shape)}")
+
+
 @torch.no_grad()
-def copy_weights(source: nn.Module | TensorDictBase | Mapping[str, Tensor], target: nn.Module) -> None:
+def copy_weights(source: Weights, target: nn.Module) -> None:
+    if isinstance(source, StreamedWeights):
+        return _copy_streamed(source, target)
     own = _plain_names(target.state_dict())
     if isinstance(source, nn.Module):
         given = _plain_names(source.state_dict())
@@ -51,12 +93,22 @@ def copy_weights(source: nn.Module | TensorDictBase | Mapping[str, Tensor], targ
         given = _plain_names(source)
     check_same_names(given, own)
     for name, tensor in own.items():
-        if given[name].shape != tensor.shape:
-            raise RuntimeError(
-                f"the weight {name} has the shape {list(given[name].shape)}, not {list(tensor.shape)}"
-            )
+        _check_shape(name, given[name], tensor)
     for name, tensor in own.items():
         tensor.copy_(_whole(given[name]))
+
+
+def _copy_streamed(source: StreamedWeights, target: nn.Module) -> None:
+    own = _plain_names(dict(target.named_buffers()) | target.state_dict(keep_vars=True))
+    missing = {id(tensor): name for name, tensor in changing_weights(target).items()}
+    for name, tensor in source.items():
+        if name not in own:
+            check_same_names({name: tensor}, {})
+        _check_shape(name, tensor, own[name])
+        own[name].copy_(tensor)
+        missing.pop(id(own[name]), None)
+    if not hasattr(target, "peft_config") or any(one.requires_grad for one in target.parameters()):
+        check_same_names({}, dict.fromkeys(missing.values()))
 
 
 def base_weights(model: nn.Module) -> dict[str, Any]:

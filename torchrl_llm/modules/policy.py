@@ -11,7 +11,8 @@ from ._head import Head
 from ._micro_batches import Budget
 from ._mode import borrowed
 from ._probe import find_paths
-from ._sampling import Group, decode, plan_prefills
+from ._sampling import Cohort, Group, plan_prefills
+from ._stream import DecodingStream, Stream
 from ._weights import copy_weights
 
 _DEFAULT_ROWS = 64
@@ -70,5 +71,10 @@ class TransformersPolicy(BasePolicy):
                 decoder = paths.decoder(self.model, head, [np.array(context) for context, _ in chosen])
                 rows = [(prompt, sample) for prompt, (_, group) in enumerate(chosen) for sample in group]
                 for start in range(0, len(rows), in_flight):
-                    decode(decoder, rows[start : start + in_flight], self.temperature, self._stop)
-                del decoder  # Frees its cache before the next prefill.
+                    cohort = Cohort(decoder, rows[start : start + in_flight])
+                    while cohort.running:
+                        cohort.step()
+                del decoder, cohort  # Frees the cache before the next prefill.
+
+    def _stream(self) -> Stream:
+        return DecodingStream(self.model, self._budget)

@@ -1,12 +1,14 @@
 """Divides a batch into units, and gives each its weight within the whole batch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
 from torch import distributed
 
 from ..data._episodes import find_episodes, is_whole
 from ._aggregation import Aggregation, token_weights
-from ._terms import Unit
+from ._terms import Sums, Unit
 from ._training_rows import TrainingRow
 
 
@@ -40,3 +42,19 @@ def make_units(
         parts = [episode] if whole_episodes else [[row] for row in episode]
         units += [Unit(part, weights[first + index], likelihood_weight) for part in parts]
     return units
+
+
+def with_other_ranks(
+    parts: Sequence[Sums], tokens: int, process_group: "distributed.ProcessGroup"
+) -> tuple[list[Sums], int]:
+    """Add the sums behind the other ranks' metrics, and their tokens. Their losses stay theirs."""
+    totals: dict[str, float] = defaultdict(float)
+    for part in parts:
+        for name, value in part.items():
+            if not name.startswith("loss"):
+                totals[name] += float(value.detach())
+    of_ranks = [(totals, tokens)] * distributed.get_world_size(process_group)
+    distributed.all_gather_object(of_ranks, (totals, tokens), process_group)
+    del of_ranks[distributed.get_rank(process_group)]
+    others = [{name: torch.tensor(value) for name, value in sums.items()} for sums, _ in of_ranks]
+    return [*parts, *others], tokens + sum(count for _, count in of_ranks)

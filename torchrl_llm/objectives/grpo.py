@@ -18,10 +18,11 @@ from ..modules._micro_batches import Budget
 from ..modules._passes import input_device
 from ..modules._reference import Frozen, has_adapter
 from ..modules._scorer import Scorer
+from ..modules.sharding import is_sharded, ranks_that_add_up
 from ._aggregation import Aggregation, find_aggregation
 from ._terms import Sums, Terms, Unit, sum_of_losses
 from ._training_rows import Keys, TrainingRow
-from ._units import make_units
+from ._units import make_units, with_other_ranks
 from .built_in import BUILT_IN
 from .correction import ImportanceCorrection
 from .objective import _bind
@@ -52,7 +53,7 @@ class GRPOLoss(LossModule):
         forward_micro_batch_size, forward_micro_batch_tokens: the same for passes without gradients.
             By default, those of the training pass.
         process_group: ranks that each hold part of the batch. The ranks' losses then add up to the whole
-            batch's, and so do their gradients.
+            batch's, and so do their gradients. Metrics are the whole batch's. After `shard_model`, all ranks.
         **options: the objective's own, such as `clip_low`, `clip_high` and `dual_clip`.
 
     Attributes:
@@ -103,7 +104,8 @@ class GRPOLoss(LossModule):
         self._aggregation = find_aggregation(
             bound.aggregation if aggregation is None else aggregation, fixed_length
         )
-        self._process_group = process_group
+        self._process_group = process_group or ranks_that_add_up(model)
+        self._tokens_asked = self._tokens_run = 0  # In the last training pass.
         self._reference = None
         if ref_model is not None or has_adapter(model):
             self._reference = Frozen(model, adapter_off=True) if ref_model is None else Frozen(ref_model)
@@ -158,6 +160,8 @@ class GRPOLoss(LossModule):
         return stack_rows(row.turn.row for row in rows)
 
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        if torch.is_grad_enabled() and is_sharded(self.model):
+            raise ValueError("for a sharded model, call loss.backward(batch), which keeps the ranks in step")
         rows = self._read(rows_of(batch))
         units = self._units(rows)
         scores = self._score([row for unit in units for row in unit.rows], self._budget)
@@ -166,7 +170,8 @@ class GRPOLoss(LossModule):
         ]
         zero = torch.zeros((), device=input_device(self.model))
         # Ties every parameter to the loss, so that one which no row reached gets a gradient of zeros.
-        zero = sum((parameter.flatten()[:0].sum().to(zero) for parameter in self._trained()), zero)
+        for parameter in self._trained() if torch.is_grad_enabled() else []:
+            zero = zero + parameter.flatten()[:0].sum().to(zero)
         return self._report(parts, rows, zero)
 
     @torch.enable_grad()
@@ -201,6 +206,9 @@ class GRPOLoss(LossModule):
                 parts[index] = {name: value.detach() for name, value in sums.items()}
             if (total := torch.stack(losses).sum()).requires_grad:
                 total.backward()
+        self._tokens_asked, self._tokens_run = scorer.tokens_asked, scorer.tokens_run
+        for nothing in scorer.idle_passes():
+            nothing.backward()
 
         for parameter in self._trained():
             if parameter.grad is None:
@@ -214,11 +222,12 @@ class GRPOLoss(LossModule):
     def _units(self, rows: Sequence[TrainingRow]) -> list[Unit]:
         """The units that need the model, with the reference's log-probs filled in."""
         units = make_units(rows, self._aggregation, self._terms.needs_episodes, self._process_group)
-        if self._terms.kl_to_ref and (lacking := [row for row in rows if row.reference is None]):
-            if self._reference is None:
-                raise ValueError(
-                    f"kl_to_ref_coeff needs a ref_model, or {self.tensor_keys.ref_log_probs!r} in each row"
-                )
+        lacking = [row for row in rows if row.reference is None]
+        if self._terms.kl_to_ref and lacking and self._reference is None:
+            raise ValueError(
+                f"kl_to_ref_coeff needs a ref_model, or {self.tensor_keys.ref_log_probs!r} in each row"
+            )
+        if self._terms.kl_to_ref and self._reference is not None:
             log_probs = self._reference.log_probs([row.turn for row in lacking], self._forward_budget)
             for row, values in zip(lacking, log_probs, strict=True):
                 row.reference = values
@@ -233,4 +242,6 @@ class GRPOLoss(LossModule):
 
     def _report(self, parts: Sequence[Sums], rows: Sequence[TrainingRow], zero: Tensor) -> TensorDictBase:
         tokens = sum(row.length for row in rows)
+        if self._process_group is not None:
+            parts, tokens = with_other_ranks(parts, tokens, self._process_group)
         return TensorDict(self._terms.report(parts, self._objective_metrics, tokens, zero))

@@ -4,10 +4,8 @@ import importlib.metadata
 import os
 import shutil
 import sys
-import tempfile
 import warnings
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ..._lifeline import scratch_folder
 from .._reference import has_adapter
 from .._weights import write_checkpoint
 from ..precision import compute_dtype
@@ -41,6 +40,8 @@ Completion = tuple[list[int], list[float]]
 
 class Engine(Protocol):
     max_model_len: int
+    remake: Callable[[], "Engine"]
+    """Makes an engine with the same settings, also in another process."""
 
     def start(self, model: nn.Module, tokenizer: Any) -> None:
         """Afterwards the engine has the model's base weights."""
@@ -109,10 +110,7 @@ class Scratch:
     """Folders for weights on their way to an engine. Each replaces the one before, and all go at the end."""
 
     def __init__(self, parent: str | Path | None) -> None:
-        if parent is not None:
-            Path(parent).mkdir(parents=True, exist_ok=True)
-        self.path = Path(tempfile.mkdtemp(prefix="torchrl-llm-", dir=parent)).absolute()
-        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        self.path, self.remove = scratch_folder(self, parent)
         self.count = 0
 
     def first_checkpoint(self, model: nn.Module, tokenizer: Any) -> Path:

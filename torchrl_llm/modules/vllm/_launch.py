@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..._lifeline import child_environment, end_group, start_group
 from ._client import Call, Client, ServerError
 from ._engine import local_environment
 
@@ -43,7 +42,7 @@ class ServerProcess:
     ) -> None:
         port = free_port(host)
         self.url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}"
-        environment = {**os.environ, **local_environment(), "VLLM_SERVER_DEV_MODE": "1"}
+        environment = {**child_environment(), **local_environment(), "VLLM_SERVER_DEV_MODE": "1"}
         environment.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)  # An engine in this process sets it.
         if arguments.get("enable_lora"):
             environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
@@ -56,14 +55,8 @@ class ServerProcess:
         command += _flags({**arguments, "host": host, "port": port})
         self._log = log
         with log.open("wb") as output:
-            # A session of its own, so that its workers can be ended with it.
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                start_new_session=True,
+            self._process = start_group(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment
             )
         self.stop = weakref.finalize(self, _stop, self._process)
 
@@ -85,6 +78,4 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    end_group(process)

@@ -1,8 +1,9 @@
 """A vLLM engine in the learner's own process."""
 
+import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._weights import checkpoint_weights, write_adapter
 from ..precision import compute_dtype
 from ._engine import (
     Completion,
+    Engine,
     Request,
     Scratch,
     check_options,
@@ -36,6 +38,7 @@ class VLLMEngine:
         require_vllm()
         check_options(options)
         self._options = options
+        self.remake: Callable[[], Engine] = functools.partial(VLLMEngine, sleep=False, **options)
         self._sleeps = torch.cuda.is_available() if sleep is None else sleep
         self._asleep: set[str] = set()
         self._adapter: Any = None

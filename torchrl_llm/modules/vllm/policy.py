@@ -1,20 +1,22 @@
 """A policy that samples with vLLM."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 from torch import nn
 
 from .._base_policy import BasePolicy
 from .._micro_batches import Budget
 from .._reference import has_adapter
-from .._sampling import Group, Sample, plan_prefills
+from .._sampling import Group, plan_prefills
+from .._stream import Stream
 from .._weights import base_weights, check_same_names, copy_weights
-from ._engine import Completion, Engine, Request
+from ._engine import Engine
+from ._requests import ChunkStream, extend
 from .local import VLLMEngine
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
-_MOST_STOP_STRINGS = 4  # A server refuses more. The others cut the response afterwards.
 
 
 class VLLMPolicy(BasePolicy):
@@ -43,19 +45,41 @@ class VLLMPolicy(BasePolicy):
         engine: Engine | None = None,
     ) -> None:
         super().__init__(model, tokenizer, max_new_tokens, temperature, ignore_eos, stop, seed)
-        if 0 < temperature < _LOWEST_TEMPERATURE:
-            raise ValueError(f"temperature must be 0 or at least {_LOWEST_TEMPERATURE} with vLLM")
         _check_adapter(model)
         self._budget = Budget.of(micro_batch_size, micro_batch_tokens)
-        self.engine = VLLMEngine() if engine is None else engine
-        self.engine.start(model, tokenizer)
+        self._start(VLLMEngine() if engine is None else engine)
+
+    def _start(self, engine: Engine) -> Self:
+        self.engine = engine
+        engine.start(self.model, self._stop.tokenizer)
         try:
-            if has_adapter(model):
-                self.engine.load_adapter(model)
-            self.engine.clear_prefix_cache()
+            if has_adapter(self.model):
+                engine.load_adapter(self.model)
+            engine.clear_prefix_cache()
         except BaseException:
             self.close()
             raise
+        return self
+
+    def _as_factory(self) -> Callable[[], BasePolicy]:
+        """An engine cannot move, so this one stops, and each process starts another with its settings."""
+        twin, make_engine = copy.copy(self), self.engine.remake
+        del twin.engine
+        self.close()
+        return lambda: twin._start(make_engine())
+
+    def _check_temperature(self, temperature: float) -> None:
+        super()._check_temperature(temperature)
+        if 0 < temperature < _LOWEST_TEMPERATURE:
+            raise ValueError(f"temperature must be 0 or at least {_LOWEST_TEMPERATURE} with vLLM")
+
+    def _check_context(self, context: tuple[int, ...]) -> None:
+        super()._check_context(context)
+        if (length := len(context) + self._stop.max_new_tokens) > self.engine.max_model_len:
+            raise ValueError(
+                f"a prompt and max_new_tokens come to {length} tokens, but the engine's max_model_len is "
+                f"{self.engine.max_model_len}"
+            )
 
     def _load(self, weights: Any) -> None:
         source = self.model
@@ -72,48 +96,13 @@ class VLLMPolicy(BasePolicy):
 
     def _complete(self, groups: list[Group]) -> None:
         new_tokens = self._stop.max_new_tokens
-        longest = max((len(context) for context, _ in groups), default=0) + new_tokens
-        if longest > self.engine.max_model_len:
-            raise ValueError(
-                f"a prompt and max_new_tokens come to {longest} tokens, but the engine's max_model_len is "
-                f"{self.engine.max_model_len}"
-            )
         for chosen, in_flight in plan_prefills(groups, self._budget, new_tokens, together=True):
             rows = [(context, sample) for context, samples in chosen for sample in samples]
             for start in range(0, len(rows), in_flight):
-                wave = rows[start : start + in_flight]
-                completions = self.engine.generate([self._request(*row) for row in wave])
-                for (_, sample), completion in zip(wave, completions, strict=True):
-                    self._fill(sample, completion)
+                extend(self.engine, rows[start : start + in_flight], new_tokens)
 
-    def _request(self, context: tuple[int, ...], sample: Sample) -> Request:
-        # The neutral values override the defaults of a server that was started with a checkpoint's own.
-        sampling = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "logprobs": 0}
-        stopping = {
-            "ignore_eos": True,
-            "stop_token_ids": sorted(self._stop.tokens),
-            "stop": list(self._stop.strings[:_MOST_STOP_STRINGS]),
-        }
-        text = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-        own = {
-            "max_tokens": self._stop.max_new_tokens,
-            "temperature": self.temperature,
-            "seed": sample.stream.getrandbits(62),
-        }
-        group = context if sample.group_id is None else int(sample.group_id)
-        return Request(context, group, {**sampling, **stopping, **text, **own})
-
-    def _fill(self, sample: Sample, completion: Completion) -> None:
-        """Our rules decide where the response ends, since an engine may notice a stop string late."""
-        for token, log_prob in zip(*completion, strict=True):
-            sample.tokens.append(token)
-            sample.log_probs.append(log_prob)
-            if (reason := self._stop.reason(sample.tokens)) is not None:
-                sample.finish_reason = reason
-                return
-        raise RuntimeError(
-            f"vLLM ended a response after {len(sample.tokens)} tokens, before any stop: was it aborted?"
-        )
+    def _stream(self) -> Stream:
+        return ChunkStream(self.engine, self._budget)
 
     def rest(self) -> None:
         self.engine.rest()

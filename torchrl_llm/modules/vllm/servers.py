@@ -1,7 +1,8 @@
 """vLLM servers, which we start or are pointed at."""
 
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..._checks import check_choice, check_count, check_number
 from .._weights import write_adapter, write_checkpoint
 from ..precision import compute_dtype
 from ._client import Call, Client, ServerError
-from ._engine import Completion, Request, Scratch, check_options, engine_arguments, require_vllm
+from ._engine import Completion, Engine, Request, Scratch, check_options, engine_arguments, require_vllm
 from ._gpu_transfer import GpuTransfer
 from ._launch import ServerProcess
 
@@ -77,6 +78,10 @@ class VLLMServers:
         self._transfers: list[GpuTransfer] = []
         self._url_of_group: dict[object, str] = {}
         self._names: dict[str, str] = {}
+        options = options | {"transfer": transfer, "weights_dir": weights_dir, "gpus": gpus, "host": host}
+        options |= {"trainer_address": trainer_address, "timeout": timeout, "retries": retries}
+        options |= {"max_requests": max_requests, "start_timeout": start_timeout}
+        self.remake: Callable[[], Engine] = functools.partial(VLLMServers, servers, **options)
 
     def start(self, model: nn.Module, tokenizer: Any) -> None:
         if self._names:

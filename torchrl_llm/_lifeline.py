@@ -1,0 +1,105 @@
+"""Child processes and scratch folders that go when this process does, even if it is killed.
+
+A small watcher reads their names from a pipe. When the pipe closes, it ends what is still listed.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+# A child that saw these would take itself for one of torchrun's ranks.
+_OF_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_lock = threading.RLock()
+
+
+def is_of_torchrun(name: str) -> bool:
+    return name in _OF_TORCHRUN or name.startswith("TORCHELASTIC_")
+
+
+def child_environment() -> dict[str, str]:
+    """For a Python process that imports what this one can."""
+    inherited = {name: value for name, value in os.environ.items() if not is_of_torchrun(name)}
+    return inherited | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+
+
+def start_group(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that Ctrl-C does not reach it, and its children can be ended with it."""
+    process = subprocess.Popen(command, start_new_session=True, **options)
+    _tell(process.pid, listed=True)
+    return process
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # Windows has no process groups.
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+
+
+def end_group(process: subprocess.Popen[bytes]) -> None:
+    kill_group(process)
+    _tell(process.pid, listed=False)
+    with contextlib.suppress(OSError), process:
+        pass
+
+
+def scratch_folder(owner: object, parent: str | Path | None) -> tuple[Path, Callable[[], None]]:
+    """A new folder, and the function that removes it. It also goes with its owner."""
+    if parent is not None:
+        Path(parent).mkdir(parents=True, exist_ok=True)
+    path = Path(tempfile.mkdtemp(prefix="torchrl-llm-", dir=parent)).absolute()
+    _tell(str(path), listed=True)
+    return path, weakref.finalize(owner, _remove, str(path))
+
+
+def _remove(folder: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    _tell(folder, listed=False)
+
+
+@functools.cache
+def _watcher(process: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", __file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    )
+
+
+def _tell(name: int | str, listed: bool) -> None:
+    with _lock, contextlib.suppress(BrokenPipeError):
+        pipe = _watcher(os.getpid()).stdin
+        assert pipe is not None
+        pipe.write(json.dumps([name, listed]).encode() + b"\n")
+
+
+def _watch() -> None:
+    # A job scheduler signals every process of a job, and this one has to be the last.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    names: set[int | str] = set()
+    for name, listed in map(json.loads, sys.stdin):
+        (names.add if listed else names.discard)(name)
+    for name in sorted(names, key=lambda name: isinstance(name, str)):
+        if isinstance(name, str):
+            shutil.rmtree(name, ignore_errors=True)
+        else:
+            with contextlib.suppress(AttributeError, OSError):
+                os.killpg(name, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _watch()

@@ -1,0 +1,118 @@
+"""Workers as Ray actors, which read their weights from the object store."""
+
+import contextlib
+import itertools
+import queue
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch
+from torch import Tensor
+
+from ..modules._weights import StreamedWeights
+from ._hosts import Link, WorkerLost, shards_of
+from ._messages import Setup
+from ._worker import Worker
+
+_GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Objects:
+    """Shards of arrays, which all actors of a node read from one copy in shared memory."""
+
+    references: list[Any]
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        for reference in self.references:
+            for name, (array, dtype, shape) in ray.get(reference).items():
+                yield name, torch.tensor(array).view(dtype).view(shape)
+
+
+class _Actor:
+    def __init__(self) -> None:
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._worker = Worker(self._outbox.put)
+        self._early: dict[int, object] = {}
+        self._handled, self._lock = 0, threading.Lock()
+
+    def start(self, setup: Setup) -> None:
+        self._worker.start(setup)
+
+    def handle(self, place: int, order: object) -> None:
+        """An actor with several threads may get its calls out of order."""
+        with self._lock:
+            self._early[place] = order
+            while self._handled in self._early:
+                self._worker.handle(self._early.pop(self._handled))
+                self._handled += 1
+
+    def receive(self) -> object:
+        return self._outbox.get()
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+class Actors:
+    def __init__(self, setup: Setup, options: Mapping[str, Any], ends_ray: bool) -> None:
+        self._setup, self._ends_ray = ray.put(setup), ends_ray
+        self._kind = ray.remote(_Actor).options(**options, max_concurrency=4)
+
+    def launch(self, index: int) -> Link:
+        _check_connected()
+        return _ActorLink(self._kind.remote(), self._setup)
+
+    def publish(self, weights: StreamedWeights) -> _Objects:
+        _check_connected()
+        return _Objects(
+            [ray.put({name: _as_array(one) for name, one in shard.items()}) for shard in shards_of(weights)]
+        )
+
+    def discard(self, parcel: _Objects) -> None:
+        """Ray frees the objects with their last reference."""
+        parcel.references.clear()
+
+    def close(self) -> None:
+        del self._setup
+        if self._ends_ray:
+            ray.shutdown()
+
+
+def _check_connected() -> None:
+    """Any call would otherwise start Ray anew, with its defaults."""
+    if not ray.is_initialized():
+        raise RuntimeError("Ray has been shut down")
+
+
+def _as_array(tensor: Tensor) -> tuple[Any, torch.dtype, tuple[int, ...]]:
+    return tensor.flatten().view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape)
+
+
+class _ActorLink:
+    def __init__(self, actor: Any, setup: Any) -> None:
+        self._actor, self._places = actor, itertools.count()
+        self._unchecked = [actor.start.remote(setup)]
+
+    def send(self, order: object) -> None:
+        if ray.is_initialized():
+            self._actor.handle.remote(next(self._places), order)
+
+    def receive(self) -> Any:
+        if not ray.is_initialized():
+            raise WorkerLost("Ray has been shut down")
+        try:
+            while self._unchecked:
+                ray.get(self._unchecked.pop())
+            return ray.get(self._actor.receive.remote())
+        except ray.exceptions.RayError as error:
+            raise WorkerLost(f"{type(error).__name__}: {error}") from None
+
+    def close(self) -> None:
+        if ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(self._actor.close.remote(), timeout=_GRACE_SECONDS)
+            ray.kill(self._actor)

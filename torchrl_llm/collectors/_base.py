@@ -1,0 +1,89 @@
+"""What our collectors share: iteration over batches of whole groups, and the env's state."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torchrl.collectors import BaseCollector
+from torchrl.data import ReplayBuffer
+from torchrl.envs import EnvBase, TransformedEnv
+
+from .._checks import check_count, check_format
+from ..data._rows import stack_rows
+from ..data.advantage import check_buffer
+
+
+class GroupCollector(BaseCollector):
+    init_random_frames = 0
+    total_frames = -1
+
+    def __init__(
+        self, env: EnvBase, total_batches: int | None, replay_buffer: ReplayBuffer | None, max_turns: int
+    ) -> None:
+        super().__init__()
+        if not isinstance(env, EnvBase) or len(env.batch_size) != 1:
+            raise TypeError("env must be an LLMEnv, or one with transforms")
+        check_count("total_batches", total_batches, minimum=0, optional=True)
+        check_count("max_turns", max_turns)
+        if replay_buffer is not None:
+            check_buffer(replay_buffer, env.group_size)
+        self.env, self.replay_buffer = env, replay_buffer
+        self.total_batches, self.max_turns = total_batches, max_turns
+        self.frames_per_batch = self.requested_frames_per_batch = env.batch_size[0]
+        self._frames, self._iter = 0, -1
+
+    def _rows(self) -> list[TensorDictBase]:
+        """Those of the next batch."""
+        raise NotImplementedError
+
+    def _update(self, weights: Any) -> None:
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        if self.total_batches is None:
+            raise TypeError("a collector without total_batches has no length")
+        return self.total_batches
+
+    def iterator(self) -> Iterator[TensorDictBase | None]:
+        for batch in self._batches():
+            if self.replay_buffer is None:
+                yield batch
+            else:
+                self.replay_buffer.extend(batch)
+                yield None
+
+    def _batches(self) -> Iterator[TensorDictBase]:
+        while self.total_batches is None or self._iter + 1 < self.total_batches:
+            if self.pre_collect_hook is not None:
+                self.pre_collect_hook()
+            batch = stack_rows(self._rows())
+            self._iter += 1
+            self._frames += len(batch)
+            if self.post_collect_hook is not None:
+                self.post_collect_hook(batch)
+            yield batch
+
+    def _maybe_fallback_update(self, weights: Any = None, *, model_id: str | None = None) -> None:
+        """Serves `update_policy_weights_`."""
+        if model_id not in (None, "policy"):
+            raise KeyError(f"this collector has only the model 'policy', not {model_id!r}")
+        self._update(weights)
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        envs = [layer.state_dict() for layer in layers_of(self.env)]
+        return OrderedDict(format=1, frames=self._frames, iter=self._iter, env=envs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        check_format(type(self).__name__, state_dict, 1)
+        for layer, state in zip(layers_of(self.env), state_dict["env"], strict=True):
+            layer.load_state_dict(state)
+        self._frames, self._iter = state_dict["frames"], state_dict["iter"]
+
+    def getattr_rb(self, name: str) -> Any:
+        return getattr(self.replay_buffer, name)
+
+
+def layers_of(env: EnvBase) -> list[Any]:
+    """From the outside in. A `TransformedEnv` saves its transforms only, and not the env beneath them."""
+    return [env, *layers_of(env.base_env)] if isinstance(env, TransformedEnv) else [env]

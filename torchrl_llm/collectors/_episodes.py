@@ -1,0 +1,39 @@
+"""Plays an env's episodes from a reset to their ends."""
+
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from ..data._rows import DONE, rows_of, stack_rows
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+
+@torch.no_grad()
+def play(env: EnvBase, policy: Policy, max_turns: int) -> list[TensorDictBase]:
+    """One row a turn, episode after episode. Episodes that have ended cost the policy nothing."""
+    rows = rows_of(env.reset())
+    episodes: list[list[TensorDictBase]] = [[] for _ in rows]
+    running = list(range(len(rows)))
+    for _ in range(max_turns):
+        answered = rows_of(policy(stack_rows(rows[index] for index in running)))
+        for index, row in zip(running, answered, strict=True):
+            rows[index] = row
+        batch = stack_rows(rows)
+        if len(running) < len(rows):
+            mask = torch.zeros(len(rows), dtype=torch.bool)
+            batch.set("_step", mask.index_fill_(0, torch.tensor(running), True))
+        stepped = env.step(batch)
+        following = env.step_mdp(stepped)
+        if env._post_step_mdp_hooks is not None:
+            stepped, following = env._post_step_mdp_hooks(stepped, following)
+        rows = rows_of(stepped)
+        for index in running:
+            episodes[index].append(rows[index].exclude("_step"))
+        running = [index for index in running if not rows[index].get(DONE).item()]
+        if not running:
+            return [row for episode in episodes for row in episode]
+        rows = rows_of(following)
+    raise RuntimeError(f"an episode has not ended after max_turns={max_turns}: add a StepCounter")

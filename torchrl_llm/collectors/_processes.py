@@ -1,0 +1,109 @@
+"""Workers as processes on this machine, which read their weights from files."""
+
+import contextlib
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from .._lifeline import child_environment, end_group, scratch_folder, start_group
+from ..modules._weights import StreamedWeights
+from ._hosts import Link, WorkerLost, shards_of
+from ._messages import Setup, Stop
+
+_GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _Files:
+    folder: Path
+
+    def items(self) -> Iterator[tuple[str, Tensor]]:
+        for path in sorted(self.folder.iterdir()):
+            yield from safetensors.torch.load_file(path).items()
+
+
+class Processes:
+    def __init__(self, setup: Setup, gpus: Sequence[str], threads: int, parent: str | Path | None) -> None:
+        self._gpus, self._threads, self._published = gpus, threads, 0
+        self._folder, self._remove = scratch_folder(self, parent)
+        with (self._folder / "setup").open("wb") as file:
+            pickle.dump(setup, file)
+
+    def launch(self, index: int) -> Link:
+        environment = child_environment() | {"OMP_NUM_THREADS": str(self._threads)}
+        if self._gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = self._gpus[index]
+        return _ProcessLink(self._folder / "setup", self._folder / f"fault-{index}", environment)
+
+    def publish(self, weights: StreamedWeights) -> _Files:
+        self._published += 1
+        (folder := self._folder / f"weights-{self._published}").mkdir()
+        for index, shard in enumerate(shards_of(weights)):
+            try:
+                safetensors.torch.save_file(shard, folder / f"{index}.safetensors")
+            except safetensors.SafetensorError as error:
+                raise OSError(
+                    f"cannot write the workers' weights to {folder} (see weights_dir): {error}"
+                ) from None
+        return _Files(folder)
+
+    def discard(self, parcel: _Files) -> None:
+        shutil.rmtree(parcel.folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self._remove()
+
+
+class _ProcessLink:
+    """A fresh interpreter needs no `__main__` guard in the user's script, and inherits no CUDA state."""
+
+    def __init__(self, setup: Path, fault_log: Path, environment: dict[str, str]) -> None:
+        self._connection, theirs = Pipe()
+        self._fault_log = fault_log
+        fault_log.write_bytes(b"")
+        program = [sys.executable, "-P", "-m", f"{__package__}._worker_main"]
+        with theirs:
+            self._process = start_group(
+                [*program, str(theirs.fileno()), str(setup), str(fault_log)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+            )
+
+    def send(self, order: object) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(order)
+
+    def receive(self) -> Any:
+        with contextlib.suppress(EOFError, OSError):
+            # A process that the worker forked could keep the pipe open.
+            while not self._connection.poll(1):
+                if self._process.poll() is not None:
+                    raise EOFError
+            return self._connection.recv()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        raise WorkerLost(self._cause())
+
+    def _cause(self) -> str:
+        code = self._process.returncode
+        ending = f"was ended by {signal.strsignal(-code)!r}" if code and code < 0 else f"exited with {code}"
+        hint = ", which is also how the system frees memory" if code == -signal.SIGKILL else ""
+        stacks = self._fault_log.read_text(errors="replace") if self._fault_log.exists() else ""
+        return f"its process {ending}{hint}\n{stacks}".rstrip()
+
+    def close(self) -> None:
+        self.send(Stop())
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_GRACE_SECONDS)
+        end_group(self._process)

@@ -1,0 +1,304 @@
+"""Collects in other processes, while the learner trains."""
+
+import functools
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from tensordict import TensorDictBase
+from torch import nn
+from torchrl._utils import seed_generator
+from torchrl.data import ReplayBuffer
+from torchrl.envs import EnvBase
+
+from .._checks import check_count, check_staleness
+from ..data._rows import rows_of, stack_rows
+from ..envs.llm_env import LLMEnv
+from ..modules._base_policy import BasePolicy
+from ..modules._weights import streamed
+from ._base import GroupCollector, layers_of
+from ._cores import Cores
+from ._dispatcher import Dispatcher
+from ._episodes import Policy
+from ._hosts import Host
+from ._messages import Setup, Ticket
+from ._processes import Processes
+
+_MOST_EMPTY_WRITES = 40
+
+
+class AsyncLLMCollector(GroupCollector):
+    """Workers sample ahead of the learner, but never so far that a row would be too old to train on.
+
+    A batch is as `SyncLLMCollector`'s: whole groups, as many as the env has prompts in a batch. Call
+    `update_policy_weights_` once for each trained batch. Each worker gets a copy of the env and of the policy.
+
+    Args:
+        env: an `LLMEnv`, usually with transforms, or a function that makes one.
+        policy: a `TransformersPolicy`, a `VLLMPolicy` (whose engine moves to the workers), or any function
+            from a batch to that batch with responses.
+        policy_factory: in place of `policy`, a function that makes it in each worker.
+        model: whose weights the workers start with, and get when `update_policy_weights_` is given none.
+            By default, the policy's.
+        max_staleness: the most versions between a row's first token and its batch. 0 is synchronous.
+        update_every: send weights at every so many versions, which must be at most `max_staleness + 1`.
+        num_workers: how many there are.
+        max_restarts: of workers that fail or are killed, in all. Their groups are sampled again.
+        max_groups: that one worker plays at once. By default, its share of what the bound allows, up to 256.
+        threads: torch's, in each worker. By default, the learner and the workers share the cores.
+        gpus: for each worker, its GPUs as `CUDA_VISIBLE_DEVICES` lists them.
+        weights_dir: for the files that carry weights. By default, the system's temporary folder.
+        total_batches, replay_buffer, max_turns: as in `SyncLLMCollector`.
+    """
+
+    _workers_are_local = True
+
+    def __init__(
+        self,
+        env: EnvBase | Callable[[], EnvBase],
+        policy: Policy | None = None,
+        *,
+        policy_factory: Callable[[], Policy] | None = None,
+        model: nn.Module | None = None,
+        max_staleness: int = 1,
+        update_every: int = 1,
+        num_workers: int = 1,
+        max_restarts: int = 3,
+        max_groups: int | None = None,
+        threads: int | None = None,
+        gpus: Sequence[str] = (),
+        weights_dir: str | Path | None = None,
+        total_batches: int | None = None,
+        replay_buffer: ReplayBuffer | None = None,
+        max_turns: int = 1000,
+    ) -> None:
+        env = env() if callable(env) and not isinstance(env, EnvBase) else env
+        super().__init__(env, total_batches, replay_buffer, max_turns)
+        if not isinstance(base := layers_of(env)[-1], LLMEnv):
+            raise TypeError(f"env must be an LLMEnv, or one with transforms, not {type(base).__name__}")
+        if (policy is None) == (policy_factory is None):
+            raise TypeError("give either a policy or a policy_factory")
+        check_staleness(max_staleness, update_every, "update_every")
+        check_count("num_workers", num_workers)
+        check_count("max_restarts", max_restarts, minimum=0)
+        check_count("max_groups", max_groups, optional=True)
+        check_count("threads", threads, optional=True)
+        if gpus and (isinstance(gpus, str) or len(gpus) != num_workers):
+            raise ValueError(f"gpus must be a list with one entry for each of the {num_workers} workers")
+        self.max_staleness, self.update_every, self.num_workers = max_staleness, update_every, num_workers
+        self._weights: Any = model or _module_of(policy)
+        self._model, self._version, self._waited = self._weights, 0, 0.0
+        self._feeder: threading.Thread | None = None
+        self._fed_until = 0
+
+        self._cores = Cores(num_workers, threads, self._workers_are_local)
+        setup = Setup(
+            _pickled(env, "env"), _pickled(policy_factory or _factory_of(policy), "policy"), max_turns
+        )
+        self._host = self._make_host(setup, [str(one) for one in gpus], weights_dir)
+        self._dispatcher = Dispatcher(base, self._host, num_workers, max_staleness, max_restarts, max_groups)
+        self._ledger, self._pool = self._dispatcher.ledger, self._dispatcher.pool
+        self._ledger.wanted, members = total_batches, self._pool.members
+        self._cores.computing_workers = lambda: sum(one.is_computing for one in list(members.values()))
+        self._close = weakref.finalize(self, self._pool.close)
+        self._pool.start()
+
+    def _make_host(self, setup: Setup, gpus: list[str], weights_dir: str | Path | None) -> Host:
+        return Processes(setup, gpus, self._cores.each, weights_dir)
+
+    @property
+    def policy_version(self) -> int:
+        return self._version
+
+    def _publish(self) -> None:
+        self._cores.follow(self._weights)
+        parcel = None if self._weights is None else self._host.publish(streamed(self._weights))
+        with self._pool.changed:
+            self._dispatcher.publish(self._version, parcel)
+
+    def _update(self, weights: Any) -> None:
+        with self._pool.changed:
+            self._dispatcher.check()
+        self._weights = self._model if weights is None else _module_of(weights) or weights
+        self._version += 1
+        if self._dispatcher.is_open and self._version % self.update_every == 0:
+            self._publish()
+        with self._pool.changed:
+            self._ledger.due = max(self._ledger.due, self._version)
+            self._dispatcher.dispatch()
+            self._pool.changed.notify_all()
+
+    @contextmanager
+    def _waiting(self, for_current_weights: bool = False) -> Iterator[None]:
+        with self._pool.changed:
+            self._dispatcher.check()
+        if not self._dispatcher.is_open or (for_current_weights and self._ledger.published != self._version):
+            self._publish()
+        with self._pool.changed:
+            self._pool.use_threads(self._cores.each_when_alone)
+            yield
+            self._pool.use_threads(self._cores.each)
+        self._cores.adjust()
+
+    def iterator(self) -> Iterator[TensorDictBase | None]:
+        if self._feeder is not None:
+            raise RuntimeError("after start(), batches go to the buffer unasked: call wait() instead")
+        return super().iterator()
+
+    def _rows(self) -> list[TensorDictBase]:
+        if self._feeder is not None:
+            with self._pool.changed:
+                return self._dispatcher.wait_for(self._ledger.take)
+        began = time.monotonic()
+        with self._waiting():
+            self._ledger.due = self._version
+            if self._ledger.wanted == 0:
+                self._ledger.wanted = 1
+            rows = self._dispatcher.wait_for(self._ledger.take)
+        self._waited += time.monotonic() - began
+        return rows
+
+    def _expect(self, batches: int) -> None:
+        """Begin no groups beyond these batches, unless more are asked for."""
+        with self._pool.changed:
+            self._ledger.wanted = batches
+
+    def start(self) -> None:
+        """Write batches to `replay_buffer` in the background, up to `max_staleness` versions ahead.
+
+        No row is trained too old if each version trains on at least one batch, the oldest first.
+        """
+        if self.replay_buffer is None:
+            raise RuntimeError("start() feeds a buffer: make the collector with replay_buffer=")
+        if self._feeder is None:
+            with self._waiting():
+                self._ledger.due = self._fed_until = self._version
+            self._feeder = threading.Thread(target=self._feed, daemon=True)
+            self._feeder.start()
+
+    def _feed(self) -> None:
+        assert self.replay_buffer is not None
+        stored, empty_writes = 0.0, 0
+        try:
+            for batch in self._batches():
+                slots = self.replay_buffer.extend(batch)
+                share = (0 if slots is None else len(slots)) / len(batch)
+                stored, empty_writes = stored + share, 0 if share else empty_writes + 1
+                if empty_writes == _MOST_EMPTY_WRITES:
+                    raise RuntimeError(f"the buffer has dropped every row of {empty_writes} batches in a row")
+                with self._pool.changed:
+                    if stored >= 1:
+                        stored, self._fed_until = 0, self._ledger.due
+                    else:  # What the buffer dropped is made up for.
+                        self._ledger.due = max(self._ledger.due - 1, self._version)
+                    self._pool.changed.notify_all()
+        except Exception as error:
+            with self._pool.changed:
+                self._pool.stop(f"{type(error).__name__}: {error}")
+            if self._close.alive:
+                raise  # A learner that only watches the buffer still gets to see this.
+        finally:
+            with self._pool.changed:
+                self._fed_until = -1
+                self._pool.changed.notify_all()
+
+    def wait(self) -> None:
+        """After `start()`, wait until the buffer has had the current version's batch, or the last one.
+
+        It raises if the workers have stopped.
+        """
+        if self._feeder is None:
+            raise RuntimeError("wait() comes after start()")
+        began = time.monotonic()
+        with self._waiting():
+            self._dispatcher.wait_for(lambda: not 0 <= self._fed_until <= self._version or None)
+        self._waited += time.monotonic() - began
+
+    def variant(self, *, temperature: float, max_new_tokens: int | None = None, seed: int = 0) -> Policy:
+        """A policy for evaluation, which the workers run with the current weights."""
+        settings = {"temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
+        return functools.partial(self._ask, settings)
+
+    def _ask(self, settings: dict[str, Any], batch: TensorDictBase) -> TensorDictBase:
+        with self._waiting(for_current_weights=True):
+            rows = self._dispatcher.ask(rows_of(batch), settings)
+        settings["seed"] += 1
+        return stack_rows(rows)
+
+    def stats(self, workers: Any = "aggregate") -> dict[str, Any]:
+        """TorchRL's, and the queue's. Times and counts are totals since the collector was made."""
+        with self._pool.changed:
+            self._pool.reckon_idleness()
+            return super().stats(workers) | {
+                "queue_depth": self._ledger.ready,
+                "groups_in_flight": self._ledger.in_flight,
+                "dropped_rows": self._ledger.dropped_rows,
+                "failed_groups": self._dispatcher.failed_groups,
+                "worker_restarts": self._pool.restarts,
+                "seconds/learner_wait": self._waited,
+                "seconds/sampler_wait": self._pool.idle_seconds,
+            }
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Begin the prompts afresh. Groups in flight are given up."""
+        with self._pool.changed:
+            self.env.set_seed(seed)
+            self._begin_again([], seed)
+        return seed if static_seed else seed_generator(seed)
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        """The place in the prompts, and the groups that no batch has had yet, which are sampled again."""
+        with self._pool.changed:
+            tickets = [astuple(ticket) for ticket in self._ledger.tickets()]
+            own = {"version": self._version, "seed": self._dispatcher.seed, "tickets": tickets}
+            return OrderedDict(super().state_dict(), **own)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if "tickets" not in state_dict:
+            raise ValueError("this is not the state of an async collector")
+        with self._pool.changed:
+            self._begin_again([], None)
+            super().load_state_dict(state_dict)
+            self._version = state_dict["version"]
+            self._begin_again([Ticket(*ticket) for ticket in state_dict["tickets"]], state_dict["seed"])
+
+    def _begin_again(self, tickets: list[Ticket], seed: int | None) -> None:
+        if self._feeder is not None:
+            raise RuntimeError("a seed or a state has to be set before start()")
+        self._ledger.restart(self._version, tickets)
+        self._ledger.wanted = self.total_batches and max(0, self.total_batches - self._iter - 1)
+        self._dispatcher.is_open, self._dispatcher.seed = False, seed
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        self._close()
+        self._cores.give_back()
+        if self._feeder is not None:
+            self._feeder.join(timeout)
+        if close_env:
+            self.env.close(raise_if_closed=False)
+
+
+def _module_of(policy: object) -> nn.Module | None:
+    return (
+        policy.model if isinstance(policy, BasePolicy) else policy if isinstance(policy, nn.Module) else None
+    )
+
+
+def _factory_of(policy: Any) -> Callable[[], Policy]:
+    return policy._as_factory() if isinstance(policy, BasePolicy) else lambda: policy
+
+
+def _pickled(value: object, name: str) -> bytes:
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise TypeError(f"the {name} cannot be sent to another process: {error}") from error
