@@ -1,0 +1,145 @@
+"""The report's readers and its size. test_report_page.py opens it in a browser."""
+
+import errno
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from stored_runs import group, sample, write_run
+
+from torchrl_llm.trainers._run_folder import FORMAT
+from torchrl_llm.trainers.report import read_metrics, write_report
+from torchrl_llm.trainers.report._files import NEWEST_FORMAT
+
+ROLLOUTS = "rollouts/step-000001.jsonl"
+
+
+@pytest.fixture
+def run(tmp_path):
+    return write_run(tmp_path / "run", groups={1: [group(sample())]})
+
+
+def contents(*runs):
+    page = write_report(runs, runs[0] / "report.html").read_text()
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
+
+
+def test_a_report_loads_no_torch(run):
+    code = (
+        "import sys; from torchrl_llm.trainers.report import write_report;"
+        "write_report([sys.argv[1]], sys.argv[1] + '/report.html'); assert 'torch' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code, run]).returncode == 0
+    assert (run / "report.html").exists()
+
+
+def test_the_reader_knows_the_format_that_is_written():
+    assert NEWEST_FORMAT == FORMAT
+
+
+def test_a_last_line_torn_anywhere_is_ignored(run):
+    whole, last = (run / "metrics.jsonl").read_bytes(), '{"step": 2, "é": 0.25}'.encode()
+    for tail in [b"\0\0\0", *(last[:length] for length in range(len(last)))]:
+        (run / "metrics.jsonl").write_bytes(whole + tail)
+        assert read_metrics(run) == [{"step": 1, "reward": 0.5}]
+    (run / "metrics.jsonl").write_bytes(whole + last)
+    assert read_metrics(run)[1] == {"step": 2, "é": 0.25}
+    (run / ROLLOUTS).write_text((run / ROLLOUTS).read_text() + '{"prompt_id": 0, "pro')
+    assert len(contents(run)["groups"]) == 1
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_file_that_an_editor_saved_is_read(run, end):
+    lines = ['\ufeff{"step": 1, "a": NaN}', "", '{"step": 2, "a": 1e999}', ""]
+    (run / "metrics.jsonl").write_bytes(end.join(lines).encode())
+    assert read_metrics(run) == [{"step": 1, "a": None}, {"step": 2, "a": None}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metrics.jsonl", b'{"step": 1, "rew\n{"step": 2}\n', "line 1, is damaged"),
+        ("metrics.jsonl", b'{"step": 1}\n{"step": 2, "rew\n', "line 2, is damaged"),
+        ("metrics.jsonl", b'{"step": 1, "\xff": 1}\n', "not UTF-8"),
+        ("metrics.jsonl", b"step,reward", "line 1, is damaged"),
+        ("metrics.jsonl", b'{"reward": 1}\n', "'step'"),
+        ("metrics.jsonl", b'{"step": 1, "reward": "1"}\n', "'reward' is not a number"),
+        (ROLLOUTS, b"[]\n", "expected a JSON object"),
+        (ROLLOUTS, b'{"prompt": "Q"}\n', "'samples' is missing"),
+        (ROLLOUTS, json.dumps(group(sample(turns=[[{"kind": "cut", "text": 1}]]))).encode(), "'text'"),
+        ("run.json", b'{"format": 2}', "has format 2"),
+        ("run.json", b'{"form', "is damaged"),
+        ("run.json", b"{}", "'format' is missing"),
+        ("config.yaml", b"a: [", "is damaged"),
+        ("config.yaml", b"", "is damaged"),
+    ],
+)
+def test_damage_is_an_error_that_names_the_file(run, name, content, message):
+    (run / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{re.escape(str(run / name))}.*{message}"):
+        contents(run)
+    assert not (run / "report.html").exists()
+
+
+def test_a_folder_that_is_no_run_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"is not a run folder: there is no .*run\.json"):
+        read_metrics(tmp_path)
+    with pytest.raises(FileNotFoundError, match="nowhere is not a run folder: it does not exist"):
+        contents(tmp_path / "nowhere")
+    with pytest.raises(ValueError, match="at least one"):
+        write_report([], tmp_path / "report.html")
+
+
+def test_a_full_disk_leaves_the_last_report(run, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (run / "report.html").write_text("the last")
+    before = set(run.iterdir())
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"report\.html: No space left"):
+        contents(run)
+    assert (run / "report.html").read_text() == "the last" and set(run.iterdir()) == before
+
+
+def test_runs_of_one_name_are_told_apart_and_a_repeat_counts_once(tmp_path):
+    first, second = write_run(tmp_path / "a/run"), write_run(tmp_path / "b/run")
+    assert [run["name"] for run in contents(first, second, first)["runs"]] == ["a/run", "b/run"]
+
+
+def test_a_step_that_was_logged_again_has_its_later_value(tmp_path):
+    lines = [{"step": step, "a": value} for step, value in [(1, 1), (2, 2), (3, None), (2, 5)]]
+    assert contents(write_run(tmp_path, lines))["charts"][0]["curves"][0]["points"] == [[1, 1], [2, 5]]
+
+
+def test_a_long_run_stays_small_keeps_its_spikes_and_says_what_is_left_out(tmp_path):
+    spikes = {12_345: 900, 77_777: -900}
+    metrics = ({"step": step, "reward": spikes.get(step, step % 7)} for step in range(1, 100_001))
+    long = group(*(sample("begin" + "<é" * 2000 + "end", reward) for reward in range(20)))
+    run = write_run(tmp_path, metrics, {step: [long] for step in range(1000, 100_001, 1000)})
+    data = contents(run)
+    assert (run / "report.html").stat().st_size < 2_000_000
+    points = data["charts"][0]["curves"][0]["points"]
+    for step, value in spikes.items():
+        assert any(first <= step <= last and value in (low, high) for last, _, low, high, first in points)
+    assert {1000, 50_000, 100_000} <= {shown["step"] for shown in data["groups"]}
+    samples = data["groups"][0]["samples"]
+    assert (len(samples), samples[0]["reward"], samples[-1]["reward"]) == (16, 0, 19)
+    assert re.fullmatch("begin.*1,008 characters left out.*end", samples[0]["turns"][0][0]["text"])
+    assert "thinned" in data["notes"]["curves"][0] and "of 100 steps" in data["notes"]["groups"][0]
+
+
+def test_many_runs_and_metrics_share_the_space(tmp_path):
+    lines = [{"step": step} | {f"m{name}": step / 7 for name in range(210)} for step in range(1, 200)]
+    data = contents(*(write_run(tmp_path / name, lines) for name in "abc"))
+    assert sum(len(curve["points"]) for chart in data["charts"] for curve in chart["curves"]) <= 18_000
+    assert "Of 210 metrics" in data["notes"]["curves"][0]
+
+
+def test_a_short_run_is_shown_in_full(tmp_path):
+    data = contents(write_run(tmp_path, groups={1: [group(sample("x" * 50_000))]}))
+    assert data["groups"][0]["samples"][0]["turns"][0][0]["text"] == "x" * 50_000
+    assert data["notes"] == {"curves": [], "groups": []}

@@ -1,0 +1,162 @@
+"""The report, in headless Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+from stored_runs import HOSTILE, HOSTILE_AS_SHOWN, group, sample, write_run
+
+from torchrl_llm.trainers.report import write_report
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report, and afterwards checks that it caused no error and no request."""
+    page = browser.new_page()
+    page.set_default_timeout(10_000)
+    address, requests, errors = (tmp_path / "report.html").as_uri(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: errors.append(message.text))
+
+    def go(*runs):
+        write_report(runs, tmp_path / "report.html")
+        page.goto(address)
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+        return page
+
+    go.errors = errors
+    yield go
+    page.close()
+    assert (set(requests), errors) == ({address}, [])
+
+
+@pytest.fixture
+def runs(tmp_path):
+    def make(name, lr):
+        metrics = [{"step": step, "mine": 1, "reward": step * lr} for step in (1, 2, 3)]
+        metrics += [{"step": 3, "eval/accuracy": 0.5, "eval/accuracy_low": 0.4, "eval/accuracy_high": 0.6}]
+        groups = {
+            step: [group(sample("none", None, None), sample("low", 0, -1), sample(f"{name}{step}", step, 1))]
+            for step in (1, 2, 3)
+        }
+        return write_run(tmp_path / name, metrics, groups, {"seed": 0, "train": {"lr": lr}})
+
+    return make("a", 0.125), make("b", 0.25)
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def test_curves_are_overlaid_and_show_values_on_hover(show, runs):
+    page = show(*runs)
+    assert texts(page, ".metric") == ["reward", "eval/accuracy", "mine"]
+    reward, accuracy, _ = page.locator("figure").all()
+    assert (
+        len(
+            {
+                line.evaluate("line => getComputedStyle(line).stroke")
+                for line in reward.locator("polyline").all()
+            }
+        )
+        == 2
+    )
+    reward.locator(".curve circle").nth(1).hover(force=True)
+    assert texts(reward, ".tip b") == ["0.25", "0.5"]
+    accuracy.locator("svg").hover()
+    assert "0.4 to 0.6" in texts(accuracy, ".tip")[0] and accuracy.locator("polygon").count() == 2
+    reward.locator(".curve circle").first.click(force=True)
+    assert texts(page, ".step") == ["Step 1"]
+
+
+def test_only_differences_of_the_configs_are_tabled(show, runs):
+    assert texts(show(*runs), ".differences :is(th, td)") == ["", "a", "b", "train.lr", "0.125", "0.25"]
+
+
+def test_groups_are_filtered_by_run_step_and_reward(show, runs):
+    page = show(*runs)
+
+    def shown():
+        return texts(page, "#count")[0], texts(page, ".piece")
+
+    assert shown() == ("6 of 6", ["b3", "low", "none"])
+    assert texts(page, ".reward") == ["3", "0", "none"] and texts(page, ".advantage") == ["+1", "-1"]
+    page.select_option("#run", label="a")
+    assert shown() == ("3 of 3", ["a3", "low", "none"])
+    page.fill("#step-to", "2")
+    assert shown() == ("2 of 2", ["a2", "low", "none"])
+    page.click("#previous")
+    assert shown() == ("1 of 2", ["a1", "low", "none"]) and page.is_disabled("#previous")
+    page.fill("#reward-from", "1.5")
+    assert shown() == ("1 of 1", ["a2"])
+    page.fill("#step-from", "3")
+    assert shown() == ("0 of 0", []) and "No group passes" in texts(page, "#group")[0]
+    for name in ("step-from", "step-to", "reward-from"):
+        page.fill(f"#{name}", "")
+    page.fill("#reward-to", "0")
+    page.fill("#position", "2")
+    assert shown() == ("3 of 3", ["low"])
+
+
+def test_sampled_text_is_set_apart_from_added_and_cut_text(show, tmp_path):
+    kinds = [["sampled", "cut"], ["added", "sampled"]]
+    turns = [[{"kind": kind, "text": kind} for kind in turn] for turn in kinds]
+    page = show(write_run(tmp_path / "run", groups={1: [group(sample(turns=turns))]}))
+    assert texts(page, ".turn") == ["sampledcut", "addedsampled"]
+    look = "piece => (style => style.backgroundColor + style.textDecorationLine)(getComputedStyle(piece))"
+    sampled, cut, added, again = (piece.evaluate(look) for piece in page.locator(".piece").all())
+    assert sampled == again and len({sampled, cut, added}) == 3
+
+
+def test_text_stays_text(show, tmp_path, runs):
+    name = "<img src=x.png><!--<script>${x}[bold]\x1b[31m"
+    hostile = group(
+        sample(HOSTILE + "\ud800", parts={HOSTILE: 1}, finish_reason=HOSTILE), prompt=HOSTILE, answer=HOSTILE
+    )
+    config = {"prompt": {"system": HOSTILE}, HOSTILE: 1}
+    run = write_run(tmp_path / name, [{"step": 9, HOSTILE: 1}], {9: [hostile]}, config)
+    page = show(run, runs[0])
+    page.fill("#step-from", "9")
+    page.locator("figure", has_text="hacked").locator("svg").hover()
+    for selector in (".piece", ".prompt", ".answer", ".facts", ".metric", ".differences th"):
+        assert any(HOSTILE_AS_SHOWN in text for text in texts(page, selector)), selector
+    assert any("<script>window.hacked" in text and "${x}" in text for text in texts(page, "td"))
+    for selector in ("title", "#runs", "option", ".tip", ".group-title"):
+        assert name.replace("\x1b", "\\x1b") in "".join(texts(page, selector)), selector
+    assert page.evaluate("[window.hacked, document.scripts.length, document.images.length]") == [None, 2, 0]
+
+
+def test_the_policy_refuses_markup_made_from_text(show, runs):
+    page = show(*runs)
+    assert page.get_attribute("meta[http-equiv]", "content").startswith("default-src 'none';")
+    with page.expect_console_message():
+        refusal = page.evaluate("try { document.body.innerHTML = '<b>' } catch (error) { error.name }")
+    assert refusal == "TypeError"
+    show.errors.clear()
+
+
+def test_the_page_fits_a_narrow_window_and_has_a_dark_form(show, runs):
+    page = show(*runs)
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+    page.set_viewport_size({"width": 340, "height": 700})
+    assert show(*runs).evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_a_run_that_has_logged_nothing_has_a_page(show, tmp_path):
+    run = write_run(tmp_path / "run")
+    (run / "metrics.jsonl").unlink()
+    (run / "rollouts").rmdir()
+    (text,) = texts(show(run), "main")
+    assert "No metrics yet" in text and "No groups to show" in text
