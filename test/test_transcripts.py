@@ -60,7 +60,7 @@ def test_what_rethinking_cuts_off_is_marked(tokenizer):
     rethink = AddThinkingPrompt(lambda row: True, "Wait.")
     (rows,) = play(tokenizer, [Reward(seven), rethink], ["So <answer>8</answer>", " 7"])
     assert pieces(describe_groups(rows, {}, tokenizer, 1)[0]["samples"][0]) == [
-        [("sampled", "So "), ("cut", "<answer>8</answer><|im_end|>")],
+        [("sampled", "So"), ("cut", " <answer>8</answer><|im_end|>")],
         [("added", "\nWait."), ("sampled", " 7<|im_end|>")],
     ]
 
