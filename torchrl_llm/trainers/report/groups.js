@@ -11,13 +11,19 @@ const plural = (count, noun) => `${count.toLocaleString("en-US")} ${noun}${count
 const kindOf = (piece) => (PIECE_KINDS.has(piece.kind) ? piece.kind : "added");
 const rewardsOf = (group) => group.samples.map((sample) => sample.reward).filter((reward) => reward !== null);
 
+function pieceView(piece) {
+  // Added text begins a line of its own in any case.
+  const text = kindOf(piece) === "added" ? piece.text.replace(/^\n(?!$)/, "") : piece.text;
+  return element("span", `piece ${kindOf(piece)}`, text);
+}
+
 function turnsView({ turns, turns_left_out: leftOut = 0 }) {
   return turns.map((pieces, index) => {
     const skipped = index === turns.length - 1 ? leftOut : 0;
     return [
       skipped > 0 && element("div", "turn-label", `${plural(skipped, "turn")} left out`),
       turns.length > 1 && element("div", "turn-label", `turn ${index + skipped + 1}`),
-      element("pre", "turn", pieces.map((piece) => element("span", `piece ${kindOf(piece)}`, piece.text))),
+      element("pre", "turn", pieces.map(pieceView)),
     ];
   });
 }
