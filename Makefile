@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/torchrl-llm train
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-architectures: $(INSTALLED)
 	$(BIN)/pytest -m sweep

@@ -1,8 +1,13 @@
+import json
+
 import pytest
 import torch
 from helpers import SMOLLM, tiny_model, tiny_tokenizer
 from hypothesis import settings
+from runs import REWARDS, metrics
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from torchrl_llm.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,3 +42,32 @@ def smollm_tokenizer():
 @pytest.fixture(scope="session")
 def smollm():
     return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+
+
+@pytest.fixture
+def arguments(tmp_path, model_folder):
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    columns = {"numbers": [1, 2], "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+    lines = [json.dumps({"question": f"q{index}", "answer": str(index), **columns}) for index in range(20)]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+
+    def make(changes="", name="run", reward="low", recipe="demo"):
+        base = "train.steps=3 train.lr=3e-3 rollout.group_size=4 rollout.max_new_tokens=4 eval.prompts=4"
+        paths = [
+            f"model.name={model_folder}",
+            f"data.train={tmp_path}/prompts.jsonl",
+            f"run.dir={tmp_path / name}",
+        ]
+        scoring = [f"reward={tmp_path}/rewards.py:{reward}", "scoring.timeout=null"]
+        return [recipe, *base.split(), *paths, *scoring, *changes.split()]
+
+    return make
+
+
+@pytest.fixture
+def run(arguments, tmp_path):
+    def go(changes="", name="run", **others):
+        assert main(["train", "--traceback", *arguments(changes, name, **others)]) == 0
+        return [line for line in metrics(tmp_path / name) if "reward" in line]
+
+    return go

@@ -12,7 +12,7 @@ from loss_cases import flat, make_episodes, total
 from torch.distributed import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from torchrl_llm import GRPOLoss
+from torchrl_llm import GRPOLoss, shard_model
 
 OPTIONS = [{"objective": "dapo", "likelihood_coeff": 0.5}, {"objective": "gspo", "kl_to_ref_coeff": 0.1}]
 CUTS = [0, 1]  # Rank 0 has no episode at all, or one of the five.
@@ -31,6 +31,24 @@ def check_sharding(batch):
         assert relative_error(gradient, expected) < 1e-5, parts
 
 
+def check_shard_model(episodes, rank):
+    """Each rank has its own part, so their numbers of passes differ, down to none."""
+    for name, options in [("llama", OPTIONS[0]), ("lfm2", OPTIONS[1]), ("qwen3_moe", {"entropy_coeff": 0.1})]:
+        plain, model = tiny_model(name), shard_model(tiny_model(name))
+        expected = GRPOLoss(plain, **options).backward(stack(flat(episodes)))
+        whole = take_gradient(plain)
+        for cut in CUTS:
+            loss = GRPOLoss(model, micro_batch_size=2, **options)
+            output = loss.backward(stack(flat(episodes[cut:] if rank else episodes[:cut])))
+            gradient = torch.cat([parameter.grad.full_tensor().flatten() for parameter in model.parameters()])
+            model.zero_grad()
+            assert relative_error(gradient, whole) < 1e-5, name
+            for metric in ("entropy", "clip_fraction", "ESS", "scored_tokens"):
+                assert output[metric].item() == pytest.approx(expected[metric].item(), rel=1e-4)
+    with pytest.raises(ValueError, match=r"loss\.backward"):
+        loss(stack(flat(episodes)))
+
+
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = f"file://{folder}/store"
@@ -44,6 +62,7 @@ def run_rank(rank, folder):
             results.append((total(output), take_gradient(model)))
     torch.save(results, folder / f"{rank}.pt")
     check_sharding(stack(flat(episodes)))
+    check_shard_model(episodes, rank)
     torch.distributed.destroy_process_group()
 
 

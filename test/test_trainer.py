@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ROOT
 from loss_cases import OBJECTIVES
+from runs import metrics, same_weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -15,76 +16,19 @@ from torchrl_llm.trainers import load_config, parts, train
 from torchrl_llm.trainers._config_files import recipe_names
 from torchrl_llm.trainers._display import Display
 
-REWARDS = """
-def low(tokens):
-    return sum(token < 130 for token in tokens) / len(tokens)
-
-def rarely(tokens):
-    return tokens[0] % 6 == 0
-
-def always(row):
-    return True
-
-def by_label(completions, label, **others):
-    return [float(len(text) % 2 == int(one) % 2) for text, one in zip(completions, label)]
-
-class Echo:
-    def reset(self, prompt):
-        return None
-
-    def step(self, response):
-        return ("again" if len(response) % 2 else None), len(response)
-
-def constant():
-    return 1
-
-def broken():
-    raise KeyError("the cause")
-"""
-
-
-@pytest.fixture
-def arguments(tmp_path, model_folder):
-    (tmp_path / "rewards.py").write_text(REWARDS)
-    columns = {"numbers": [1, 2], "instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
-    lines = [json.dumps({"question": f"q{index}", "answer": str(index), **columns}) for index in range(20)]
-    (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
-
-    def make(changes="", name="run", reward="low", recipe="demo"):
-        base = "train.steps=3 train.lr=3e-3 rollout.group_size=4 rollout.max_new_tokens=4 eval.prompts=4"
-        paths = [
-            f"model.name={model_folder}",
-            f"data.train={tmp_path}/prompts.jsonl",
-            f"run.dir={tmp_path / name}",
-        ]
-        scoring = [f"reward={tmp_path}/rewards.py:{reward}", "scoring.timeout=null"]
-        return [recipe, *base.split(), *paths, *scoring, *changes.split()]
-
-    return make
-
-
-@pytest.fixture
-def run(arguments, tmp_path):
-    def go(changes="", name="run", **others):
-        assert main(["train", "--traceback", *arguments(changes, name, **others)]) == 0
-        return [line for line in metrics(tmp_path / name) if "reward" in line]
-
-    return go
-
-
-def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def same_weights(first, second):
-    first, second = (load_file(folder / "model.safetensors") for folder in (first, second))
-    return all(torch.equal(first[name], second[name]) for name in first)
-
 
 def test_a_run_leaves_its_folder_and_shows_its_progress(run, tmp_path, model_folder, capsys):
     steps = run("scoring.timeout=30")
     folder = tmp_path / "run"
-    assert {path.name for path in folder.iterdir()} == {"config.yaml", "run.json", "metrics.jsonl", "model"}
+    assert {path.name for path in folder.iterdir()} - {"run.lock"} == {
+        *("config.yaml", "run.json", "metrics.jsonl", "rollouts", "checkpoints", "report.html", "model")
+    }
+    assert all(0.5 < line["prefix_saved_share"] < 1 for line in steps)
+    assert all(
+        line["seconds"]
+        == pytest.approx(sum(line[f"seconds/{phase}"] for phase in ("rollout", "update", "sync")))
+        for line in steps
+    )
     assert json.loads((folder / "run.json").read_text())["format"] == 1
     assert [(line["step"], line["policy_age"]) for line in steps] == [(1, 0), (2, 0), (3, 0)]
     assert all(line["log_prob_gap"] < 1e-5 and line["reward/low"] == line["reward"] for line in steps)

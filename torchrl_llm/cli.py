@@ -1,50 +1,17 @@
-"""The `torchrl-llm` command. What needs torch is imported late, so that mistakes are reported at once."""
+"""The `torchrl-llm` command: its arguments, and how it reports errors."""
 
 import argparse
-import json
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 
-from ._checks import check_count
-from .tasks.registry import TASK_NAMES, get_task
-from .trainers._config_files import load_config, recipe_names
+from .tasks.registry import TASK_NAMES
+from .trainers import _commands
+from .trainers._config_files import recipe_names
 from .trainers._display import printable
-from .trainers._run_folder import check_unused
 
 _CONFIG_USAGE = "[RECIPE | FILE.yaml] [key=value ...]"
-
-
-def _train(options: argparse.Namespace) -> None:
-    config = load_config(options.arguments)
-    if config.run.dir is not None:
-        check_unused(config.run.dir)
-    from transformers.utils.logging import disable_progress_bar
-
-    from .trainers.loop import train
-    from .trainers.parts import make_parts
-
-    disable_progress_bar()
-    train(config, **make_parts(config))
-
-
-def _preview(options: argparse.Namespace) -> None:
-    check_count("--count", options.count)
-    config = load_config(options.arguments)
-    from .trainers._preview import preview
-
-    for line in preview(config, options.count):
-        print(line)
-
-
-def _score(options: argparse.Namespace) -> None:
-    get_task(options.task)
-    config = load_config([f"task={options.task}", f"data.train={options.file}", *options.arguments])
-    from .trainers._score import score_file
-
-    for line in score_file(config, options.file):
-        print(json.dumps(line))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,34 +32,77 @@ def _parser() -> argparse.ArgumentParser:
 
     train = add(
         "train",
-        _train,
+        _commands.train,
         _CONFIG_USAGE,
         "Train a model with GRPO; by default, the demo.",
         "gsm8k train.steps=20",
     )
+    resume = add(
+        "resume",
+        _commands.resume,
+        "RUN [key=value ...]",
+        "Continue a run from its last checkpoint.",
+        "runs/mine train.steps=200",
+    )
+    resume.add_argument("folder", metavar="RUN", help="the run's folder")
+
+    usage = "[RECIPE | FILE.yaml | RUN | CHECKPOINT] [key=value ...]"
+    evaluate = add(
+        "eval",
+        _commands.evaluate,
+        usage,
+        "Measure accuracy and pass@k on held-out prompts.",
+        "runs/mine eval.samples=16",
+    )
+    evaluate.add_argument("--json", action="store_true", help="print the metrics as one JSON object")
+
+    usage = "RUN | CHECKPOINT OUTPUT [key=value ...]"
+    export = add(
+        "export",
+        _commands.export,
+        usage,
+        "Write a checkpoint's model for from_pretrained.",
+        "runs/mine/checkpoints/step-000050 best",
+    )
+    export.add_argument(
+        "folder", metavar="RUN | CHECKPOINT", help="a run's folder, or one in its checkpoints/"
+    )
+    export.add_argument("output", metavar="OUTPUT", help="a new folder")
+
+    report = add(
+        "report", _commands.report, "RUN [RUN ...]", "Write one HTML page about runs.", "runs/a runs/b"
+    )
+    report.add_argument("arguments", nargs="+", metavar="RUN", help="a run's folder")
+    report.add_argument(
+        "-o", "--output", help="by default report.html: in a single run's folder, or else here"
+    )
+
     preview = add(
         "preview",
-        _preview,
+        _commands.preview,
         _CONFIG_USAGE,
         "Show the first prompts as the model will see them.",
         "data.train=mine.csv",
     )
     preview.add_argument("--count", type=int, default=3, help="how many prompts to show")
-    for command in (train, preview):
-        recipes = f"a recipe ({', '.join(recipe_names())}) or a YAML file, then any changes to it"
-        command.add_argument("arguments", nargs="*", metavar="ARGUMENT", help=recipes)
+
     score = add(
         "score",
-        _score,
+        _commands.score,
         "TASK FILE [key=value ...]",
         "Score responses, one JSON line a row.",
         "gsm8k answers.jsonl",
     )
     score.add_argument("task", metavar="TASK", help=", ".join(TASK_NAMES))
     score.add_argument("file", metavar="FILE", help="prompts, with a column `response`")
-    score.add_argument(
-        "arguments", nargs="*", default=[], metavar="key=value", help="such as reward=file.py:function"
-    )
+
+    for command in (train, evaluate, preview):
+        recipes = f"a recipe ({', '.join(recipe_names())}) or a YAML file, then any changes to it"
+        command.add_argument("arguments", nargs="*", metavar="ARGUMENT", help=recipes)
+    for command in (resume, export, score):
+        command.add_argument(
+            "arguments", nargs="*", default=[], metavar="key=value", help="changes to the config"
+        )
     return parser
 
 
@@ -124,7 +134,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = (
             str(error.args[0]) if is_sentence else repr(error) if isinstance(error, KeyError) else str(error)
         )
-        print(f"error: {printable(message)}", file=sys.stderr)
+        # A worker's traceback keeps its lines.
+        first, heading, trace = message.partition("\nTraceback (most recent call")
+        lines = [f"error: {first}", *(heading + trace).strip().splitlines()]
+        print("\n".join(map(printable, lines)), file=sys.stderr)
         return 1
     return 0
 

@@ -1,6 +1,7 @@
 """Synchronous GRPO, with its parts in the open. Copy this file and change any of them.
 
 python grpo-sync.py [RECIPE | FILE.yaml] [key=value ...]
+torchrun --nproc-per-node 8 grpo-sync.py ...
 """
 
 import sys
@@ -10,13 +11,19 @@ import torch
 from torchrl.envs import TransformedEnv
 
 from torchrl_llm import GRPOLoss, LLMEnv, MCAdvantage, SyncLLMCollector
-from torchrl_llm.trainers import Config, load_config, parts, train
+from torchrl_llm.trainers import Config, follow, load_config, parts, train
 
 
 def main(config: Config) -> None:
     prompts, held_out = parts.load_splits(config)
-    model, tokenizer = parts.load_model(config)
+    model, tokenizer = parts.load_model(config)  # under torchrun, sharded with FSDP2
     reference = parts.make_reference(config, model)  # None unless a KL term needs it
+    loss = GRPOLoss(model, **parts.loss_options(config, reference))
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True
+    )
+    if not parts.is_leader():
+        return follow(loss, optimizer)
 
     # The env gives each prompt a group of episodes. Its transforms word the prompt and score the response.
     env = LLMEnv(prompts, tokenizer, **parts.env_options(config))
@@ -29,11 +36,6 @@ def main(config: Config) -> None:
     # Rows get their advantage on the way into the buffer, once their group is complete.
     advantage = MCAdvantage(config.rollout.group_size, **parts.advantage_options(config))
     buffer = parts.make_buffer(config, advantage)  # a plain ReplayBuffer, or an SSRReplayBuffer
-
-    loss = GRPOLoss(model, **parts.loss_options(config, reference))
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True
-    )
 
     # Each step: collect, write to the buffer, draw, loss.backward, optimizer.step, update the policy.
     train(

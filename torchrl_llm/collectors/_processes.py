@@ -100,7 +100,8 @@ class _ProcessLink:
         ending = f"was ended by {signal.strsignal(-code)!r}" if code and code < 0 else f"exited with {code}"
         hint = ", which is also how the system frees memory" if code == -signal.SIGKILL else ""
         stacks = self._fault_log.read_text(errors="replace") if self._fault_log.exists() else ""
-        return f"its process {ending}{hint}\n{stacks}".rstrip()
+        trace = f"\nTraceback (most recent call first):\n{stacks}" if stacks else ""
+        return f"its process {ending}{hint}{trace}"
 
     def close(self) -> None:
         self.send(Stop())

@@ -38,7 +38,7 @@ class AsyncLLMCollector(GroupCollector):
     """Workers sample ahead of the learner, but never so far that a row would be too old to train on.
 
     A batch is as `SyncLLMCollector`'s: whole groups, as many as the env has prompts in a batch. Call
-    `update_policy_weights_` once for each trained batch. Each worker gets a copy of the env and of the policy.
+    `update_policy_weights_` once for each trained batch. Each worker gets a copy of the env and the policy.
 
     Args:
         env: an `LLMEnv`, usually with transforms, or a function that makes one.

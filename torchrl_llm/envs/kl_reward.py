@@ -15,7 +15,6 @@ from ..modules._micro_batches import Budget
 from ..modules._reference import Frozen, has_adapter
 from ._transform import LLMTransform, add_reward_part
 
-
 _lock = threading.Lock()
 
 

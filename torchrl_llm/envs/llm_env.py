@@ -104,7 +104,7 @@ class LLMEnv(EnvBase):
     def _resize(self, episodes: int) -> None:
         """Keep the first of the batch's places, with all that a subclass has added to their specs."""
         specs = {name: getattr(self, name)[:episodes] for name in _SPECS}
-        vars(self).update(_batch_size=torch.Size([episodes]), _input_spec=None, _output_spec=None)
+        self.__dict__.update(_batch_size=torch.Size([episodes]), _input_spec=None, _output_spec=None)
         self.empty_cache()
         for name, spec in specs.items():
             setattr(self, name, spec)

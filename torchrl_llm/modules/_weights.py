@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import safetensors.torch
 import torch
@@ -46,7 +46,7 @@ class StreamedWeights:
     items: Callable[[], Iterable[tuple[str, Tensor]]]
 
 
-Weights = nn.Module | TensorDictBase | Mapping[str, Tensor] | StreamedWeights
+Weights: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Tensor] | StreamedWeights
 
 
 def changing_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -6,9 +6,17 @@ from .._lazy import lazy_names
 
 if TYPE_CHECKING:
     from ._config_files import load_config as load_config
+    from ._learner import follow as follow
+    from ._saved_runs import load_run as load_run
     from .config import Config as Config
     from .loop import train as train
 
-_MODULES = {"Config": "config", "load_config": "_config_files", "train": "loop"}
+_MODULES = {
+    "Config": "config",
+    "follow": "_learner",
+    "load_config": "_config_files",
+    "load_run": "_saved_runs",
+    "train": "loop",
+}
 __all__ = list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)

@@ -3,7 +3,7 @@
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +82,8 @@ def _locate(source: str, folder: Path) -> Path:
     path = folder / Path(source).expanduser()
     if path.is_file():
         return path
+    if (path / "run.json").exists():
+        raise ValueError(f"{source} is a run: continue it with resume, or repeat it from its config.yaml")
     if path.suffix in (".yaml", ".yml"):
         raise FileNotFoundError(f"there is no file {path}")
     raise ValueError(
@@ -160,3 +162,19 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     return [_escaped(item) for item in value] if isinstance(value, list) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text, so that none is read back as a number."""
+
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
+        node = super().represent_mapping(tag, mapping, flow_style)
+        for _, value in node.value:
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if isinstance(item, yaml.ScalarNode) and item.tag.endswith(":str"):
+                    item.style = '"'
+        return node
+
+
+def config_text(config: Config) -> str:
+    return yaml.dump(asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -21,7 +21,7 @@ class Display:
         self._live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=steps)
-        self._training_seconds = 0.0
+        self._training_seconds, self._timed_steps = 0.0, 0
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -41,7 +41,8 @@ class Display:
     def step(self, metrics: Mapping[str, float]) -> None:
         step = int(metrics["step"])
         self._training_seconds += metrics["seconds"]
-        left = timedelta(seconds=round(self._training_seconds / step * (self._steps - step)))
+        self._timed_steps += 1
+        left = timedelta(seconds=round(self._training_seconds / self._timed_steps * (self._steps - step)))
         status = f"reward {metrics['reward']:.2f}  {metrics['tokens_per_second']:.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if not self._live:

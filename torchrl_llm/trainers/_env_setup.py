@@ -1,5 +1,6 @@
 """From a config to its environment."""
 
+import functools
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -16,7 +17,7 @@ from ..envs.thinking import ThinkingTemplate
 from ..envs.tools import Tools
 from ..tasks.registry import get_task
 from ..tasks.task import Prompts
-from ._model_setup import reference_is_the_learner
+from ._model_setup import load_for_sampler, reference_is_the_learner, samples_beside_learner
 from ._scoring_setup import answer_format, reward_options
 from .config import Config
 
@@ -52,21 +53,25 @@ def dialogue_transforms(config: Config) -> list[Transform]:
 def make_transforms(
     config: Config, prompts: Prompts, reference: nn.Module | None = None, *, evaluation: bool = False
 ) -> Transform:
-    """The task's templates and reward, with the config's changes. Given a reference, also the KL reward."""
+    """The task's templates and reward, with the config's changes. A KL reward can load its own reference."""
     transforms = dialogue_transforms(config)
     if (options := reward_options(config, prompts)) is not None:
         transforms.append(Reward(**options))
     if config.rethink.enabled and not (evaluation and config.eval.rethink == "never"):
         transforms += [_rethinking(config, evaluation), StepCounter(config.rollout.max_turns)]
-    if reference is not None and config.scoring.kl_coeff:
+    if config.scoring.kl_coeff and not evaluation:
         size, tokens = config.train.forward_micro_batch_size, config.train.forward_micro_batch_tokens
         if size is None and tokens is None:
             size, tokens = config.train.micro_batch_size, config.train.micro_batch_tokens
+        is_at_hand = reference is not None and samples_beside_learner(config)
+        load = functools.partial(
+            load_for_sampler, config, "model.reference_device", config.model.reference_device
+        )
         transforms.append(
             KLReward(
-                reference,
+                reference if is_at_hand and reference else load,
                 coeff=config.scoring.kl_coeff,
-                adapter_off=reference_is_the_learner(config),
+                adapter_off=is_at_hand and reference_is_the_learner(config),
                 micro_batch_size=size,
                 micro_batch_tokens=tokens,
             )

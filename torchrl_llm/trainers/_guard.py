@@ -20,7 +20,7 @@ class GapGuard:
             return None
         self._limit = 2 * gap
         return (
-            f"warning: log_prob_gap is {gap:.2g}, far above what {self._dtype} explains, so the sampler is "
+            f"log_prob_gap is {gap:.2g}, far above what {self._dtype} explains, so the sampler is "
             "not the policy being trained. Likely causes: the sampler missed a weight update, or its server "
             "was restarted; a server runs without --logprobs-mode processed_logprobs, in another dtype, or "
             "quantised; or it implements this architecture differently."

@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..modules._reference import has_adapter
-from ..modules._weights import write_adapter, write_checkpoint
+from ..modules._weights import Weights, copy_weights, write_adapter, write_checkpoint
 from ..modules.precision import use_mixed_precision
+from ..modules.sharding import is_sharded, shard_model
 from ._memory import LOADING, advising
+from ._ranks import join_ranks, rank_count
+from ._snapshots import generators_untouched
 from .config import Config
 
 
@@ -40,12 +43,32 @@ def load_tokenizer(config: Config) -> Any:
     return _pretrained(AutoTokenizer, config)
 
 
-@advising(LOADING)
 def load_model(config: Config) -> tuple[Any, Any]:
-    """The model and its tokenizer. Trained weights are always fp32, so that updates don't round away."""
+    """The model and its tokenizer. Under torchrun, the model is sharded over the ranks."""
+    device, tokenizer = find_device(config.model.device, "model.device"), load_tokenizer(config)
+    set_seed(config.seed % 2**32)
+    return _load_sharded(config, device) if rank_count() > 1 else load_whole(config, device), tokenizer
+
+
+@advising(LOADING)
+def _load_sharded(config: Config, device: torch.device, is_trained: bool = True) -> Any:
+    has_engine = config.rollout.backend == "vllm" and not (config.vllm.servers or config.vllm.urls)
+    if config.model.load_in_4bit or config.model.reference_device or ":" in config.model.device:
+        raise ValueError(
+            "under torchrun, each rank has a shard on its own device: model.load_in_4bit, "
+            "model.reference_device and a numbered model.device don't go with that"
+        )
+    if (has_engine and config.mode == "sync") or config.vllm.transfer != "files":
+        raise ValueError("under torchrun, vLLM needs mode=async, or servers with vllm.transfer=files")
+    join_ranks(device)
+    model = load_whole(config, torch.device("cpu"))
+    return shard_model(model if is_trained else model.requires_grad_(False), device.type)
+
+
+@advising(LOADING)
+def load_whole(config: Config, device: torch.device) -> Any:
+    """Trained weights are always fp32, so that updates don't round away."""
     settings = config.model
-    device, tokenizer = find_device(settings.device, "model.device"), load_tokenizer(config)
-    torch.manual_seed(config.seed)
     is_bf16 = settings.precision == "bf16"
     dtype = torch.bfloat16 if is_bf16 and config.lora.enabled else torch.float32
     if settings.load_in_4bit:
@@ -62,7 +85,7 @@ def load_model(config: Config) -> tuple[Any, Any]:
         model = _with_lora(model, config)
     if settings.compile:
         _compile_layers(model)
-    return use_mixed_precision(model) if is_bf16 else model, tokenizer
+    return use_mixed_precision(model) if is_bf16 else model
 
 
 def _load_in_4bit(config: Config, dtype: torch.dtype, device: torch.device) -> Any:
@@ -121,14 +144,37 @@ def reference_is_the_learner(config: Config) -> bool:
 @advising(LOADING)
 def make_reference(config: Config, model: nn.Module) -> nn.Module | None:
     """A frozen copy of the model, if a KL term needs one. With LoRA it is the model, with its adapter off."""
-    if not (config.loss.kl_to_ref_coeff or config.scoring.kl_coeff):
+    if not (config.loss.kl_to_ref_coeff or (config.scoring.kl_coeff and samples_beside_learner(config))):
         return None
     if reference_is_the_learner(config):
         return model
+    if is_sharded(model):
+        return _load_sharded(config, next(model.parameters()).device, is_trained=False)
     return frozen_copy(config, model, config.model.reference_device, "model.reference_device")
 
 
-def save_model(config: Config, model: Any, folder: Path) -> None:
+def samples_beside_learner(config: Config) -> bool:
+    """Whether the env and the policy can use the learner's own models."""
+    return config.mode == "sync" and rank_count() == 1
+
+
+def load_for_sampler(config: Config, key: str, device: str | None) -> Any:
+    """A whole model as the run began with it, for a worker or for rank 0."""
+    has_own_gpus = config.workers.gpus or config.ray.enabled
+    default = "auto" if has_own_gpus and config.model.device != "cpu" else config.model.device
+    with generators_untouched():
+        return load_whole(config, find_device(device or default, key))
+
+
+def save_model(config: Config, model: Weights, folder: Path) -> None:
+    """Sharded weights are gathered into a copy on the CPU."""
+    if isinstance(model, nn.Module):
+        return _save(config, model, folder)
+    copy_weights(model, whole := load_whole(config, torch.device("cpu")))
+    _save(config, whole, folder)
+
+
+def _save(config: Config, model: Any, folder: Path) -> None:
     if not has_adapter(model):
         model.save_pretrained(folder)
     elif config.lora.export == "adapter":

@@ -3,26 +3,43 @@
 from typing import Any
 
 from torch import nn
+from transformers.utils.logging import disable_progress_bar
 
 from ..modules._base_policy import BasePolicy
 from ..modules.policy import TransformersPolicy
-from ._model_setup import frozen_copy
+from ..modules.sharding import is_sharded
+from ._model_setup import frozen_copy, load_for_sampler, load_tokenizer
 from .config import Config
+
+_SHARE_OF_OWN_GPU = 0.85
 
 
 def make_policy(config: Config, model: nn.Module, tokenizer: Any) -> BasePolicy:
     """A `TransformersPolicy` on the learner's model or on a copy of it, or a `VLLMPolicy`."""
-    rollout = config.rollout
-    names = ("max_new_tokens", "temperature", "stop", "micro_batch_size", "micro_batch_tokens")
-    options = {name: getattr(rollout, name) for name in names}
-    options["seed"] = config.seed
-    if rollout.backend == "vllm":
-        from ..modules.vllm.policy import VLLMPolicy
+    if is_sharded(model):
+        return load_policy(config)
+    if config.rollout.device is not None:
+        model = frozen_copy(config, model, config.rollout.device, "rollout.device")
+    return _policy_on(config, model, tokenizer)
 
-        return VLLMPolicy(model, tokenizer, engine=_make_engine(config), **options)
-    if rollout.device is not None:
-        model = frozen_copy(config, model, rollout.device, "rollout.device")
-    return TransformersPolicy(model, tokenizer, **options)
+
+def load_policy(config: Config) -> BasePolicy:
+    """A policy on a model of its own, as a worker needs it."""
+    disable_progress_bar()
+    # An engine has its own copy on the GPU, and weights only pass through this one.
+    device = "cpu" if config.rollout.backend == "vllm" else config.rollout.device
+    return _policy_on(config, load_for_sampler(config, "rollout.device", device), load_tokenizer(config))
+
+
+def _policy_on(config: Config, model: nn.Module, tokenizer: Any) -> BasePolicy:
+    names = ("max_new_tokens", "temperature", "stop", "micro_batch_size", "micro_batch_tokens")
+    options = {name: getattr(config.rollout, name) for name in names}
+    options["seed"] = config.seed
+    if config.rollout.backend == "transformers":
+        return TransformersPolicy(model, tokenizer, **options)
+    from ..modules.vllm.policy import VLLMPolicy
+
+    return VLLMPolicy(model, tokenizer, engine=_make_engine(config), **options)
 
 
 def _make_engine(config: Config) -> Any:
@@ -31,7 +48,10 @@ def _make_engine(config: Config) -> Any:
 
     vllm = config.vllm
     if not vllm.servers and not vllm.urls:
-        return VLLMEngine(**vllm.options)
+        own: dict[str, Any] = {"sleep": False} if config.mode == "async" else {}
+        if config.workers.gpus or config.ray.gpus:
+            own["gpu_memory_utilization"] = _SHARE_OF_OWN_GPU * min(1, config.ray.gpus or 1)
+        return VLLMEngine(**own | vllm.options)
     names = ("transfer", "weights_dir", "gpus", "host", "trainer_address", "timeout", "retries")
     return VLLMServers(
         vllm.urls or vllm.servers, **{name: getattr(vllm, name) for name in names}, **vllm.options

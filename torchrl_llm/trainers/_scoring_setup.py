@@ -43,23 +43,27 @@ def load_split(config: Config, split: str, checked: bool = True) -> Prompts:
 
 def load_splits(config: Config) -> tuple[Prompts, Prompts]:
     """Training and held-out prompts, which never overlap. The held-out ones don't depend on the seed."""
-    training, count = load_split(config, "train"), config.eval.prompts
+    training = load_split(config, "train")
     if config.eval.every == 0:
         if config.data.eval is not None:
             warnings.warn("data.eval is not read, since eval.every is 0", stacklevel=2)
         return training, []
-    if config.data.train is not None and config.data.eval is None:
-        held_out = random.Random(0).sample(training, min(count, len(training) // 2))
-    else:
-        held_out = load_split(config, "eval")[:count]
-    seen = set(map(_identity, held_out))
-    training = [prompt for prompt in training if _identity(prompt) not in seen]
+    held_out = load_held_out(config, training)
+    seen = set(map(identity, held_out))
+    training = [prompt for prompt in training if identity(prompt) not in seen]
     if not training or not held_out:
         raise ValueError("too few different prompts to hold some out: set another data.eval, or eval.every=0")
     return training, held_out
 
 
-def _identity(prompt: dict[str, Any]) -> str:
+def load_held_out(config: Config, training: Prompts | None = None) -> Prompts:
+    if config.data.train is None or config.data.eval is not None:
+        return load_split(config, "eval")[: config.eval.prompts]
+    training = training or load_split(config, "train")
+    return random.Random(0).sample(training, min(config.eval.prompts, len(training) // 2))
+
+
+def identity(prompt: dict[str, Any]) -> str:
     return json.dumps(prompt["prompt"], default=str)
 
 
@@ -77,7 +81,7 @@ def reward_options(config: Config, prompts: Prompts) -> dict[str, Any] | None:
     if correct is None and (config.rethink.when == "wrong" or config.loss.likelihood_coeff):
         raise ValueError("rethink.when=wrong and loss.likelihood_coeff need prompts that the task can judge")
     return {
-        "reward": task.rewards if config.reward is None else _listed(config.reward),
+        "reward": task.rewards if config.reward is None else listed_functions(config.reward),
         "weights": {**(task.weights if config.reward is None else {}), **scoring.weights},
         "correct": correct,
         "length_penalty": scoring.length_penalty,
@@ -86,7 +90,7 @@ def reward_options(config: Config, prompts: Prompts) -> dict[str, Any] | None:
     }
 
 
-def _listed(functions: str) -> list[str]:
+def listed_functions(functions: str) -> list[str]:
     """A path may hold commas, but a function's name ends each entry."""
     entries = re.split(r"(\.py:\w+)\s*,\s*", functions.removeprefix("[").removesuffix("]"))
     return ["".join(entries[start : start + 2]) for start in range(0, len(entries), 2)]

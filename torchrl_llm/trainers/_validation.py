@@ -4,7 +4,7 @@ from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
-from .._checks import check_choice, check_count, check_number
+from .._checks import check_choice, check_count, check_number, check_staleness
 from ..data._answers import FORMATS
 from ..tasks.registry import get_task
 from ._scoring_setup import answer_format
@@ -15,13 +15,17 @@ _COUNTS = (
     "rollout.micro_batch_tokens replay.capacity replay.clear_every loss.fixed_length train.steps "
     "train.epochs train.updates_per_epoch train.micro_batch_size train.micro_batch_tokens "
     "train.forward_micro_batch_size train.forward_micro_batch_tokens eval.prompts rollout.max_turns "
-    "rollout.max_context_tokens rethink.max_rounds lora.rank lora.alpha"
+    "rollout.max_context_tokens rethink.max_rounds lora.rank lora.alpha eval.max_new_tokens workers.count "
+    "workers.update_every workers.max_groups workers.threads ray.cpus checkpoint.keep"
 )
-_COUNTS_FROM_ZERO = "seed advantage.max_refills replay.max_age eval.every train.warmup_steps vllm.servers"
-_POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm rollout.tool_timeout"
+_COUNTS_FROM_ZERO = (
+    "seed advantage.max_refills replay.max_age eval.every train.warmup_steps vllm.servers max_staleness "
+    "eval.samples workers.max_restarts checkpoint.every log.groups"
+)
+_POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm rollout.tool_timeout eval.temperature"
 _NOT_NEGATIVE = (
     "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff "
-    "train.lr train.weight_decay loss.likelihood_coeff rethink.probability"
+    "train.lr train.weight_decay loss.likelihood_coeff rethink.probability ray.gpus"
 )
 
 
@@ -38,7 +42,7 @@ def validate(config: Config) -> None:
     for key, value in given(_NOT_NEGATIVE):
         check_number(key, value)
     get_task(config.task)
-    check_choice("mode", config.mode, ["sync"])
+    check_choice("mode", config.mode, ["sync", "async"])
     check_choice("rollout.backend", config.rollout.backend, ["transformers", "vllm"])
     check_choice("model.precision", config.model.precision, ["fp32", "bf16"])
     check_choice("lora.export", config.lora.export, ["merged", "adapter"])
@@ -47,6 +51,8 @@ def validate(config: Config) -> None:
     _check_switches(config)
     _check_dialogue(config)
     _check_hardware(config)
+    _check_workers(config)
+    _check_records(config)
 
 
 def _check_sizes(config: Config) -> None:
@@ -73,7 +79,7 @@ def _drops(config: Config) -> bool:
 
 
 def _check_switches(config: Config) -> None:
-    for key in ("replay", "loss.correction", "rethink", "lora"):
+    for key in ("replay", "loss.correction", "rethink", "lora", "ray"):
         section = attrgetter(key)(config)
         defaults = asdict(type(section)())
         changed = [name for name, value in asdict(section).items() if value != defaults[name]]
@@ -125,6 +131,42 @@ def _check_hardware(config: Config) -> None:
         ("rollout.device", not uses_vllm, "rollout.backend=transformers; for vLLM there is vllm.gpus"),
         ("model.reference_device", bool(config.loss.kl_to_ref_coeff or config.scoring.kl_coeff), "a KL term"),
         ("train.decay", config.train.warmup_steps < config.train.steps, "steps after the warm-up"),
+    ]
+    _check_needs(config, needs)
+
+
+def staleness(config: Config) -> int:
+    return int(config.mode == "async") if config.max_staleness is None else config.max_staleness
+
+
+def _check_workers(config: Config) -> None:
+    workers, is_async = config.workers, config.mode == "async"
+    if config.max_staleness and not is_async:
+        raise ValueError("max_staleness has no effect without mode=async")
+    needs = [
+        (" ".join(f"workers.{name}" for name in asdict(workers)) + " ray.enabled", is_async, "mode=async"),
+        ("workers.threads workers.gpus workers.weights_dir", not config.ray.enabled, "ray.enabled=false"),
+    ]
+    _check_needs(config, needs)
+    check_staleness(staleness(config), workers.update_every, "workers.update_every")
+    if workers.gpus and len(workers.gpus) != workers.count:
+        raise ValueError(f"workers.gpus must have one entry for each of the {workers.count} workers")
+    if workers.count > 1 and (config.vllm.urls or config.vllm.gpus):
+        raise ValueError(
+            "workers cannot share vllm.urls or vllm.gpus: one worker drives any number of servers"
+        )
+    if is_async and config.vllm.transfer != "files":
+        raise ValueError(
+            "with mode=async, weights reach vLLM through its worker: leave vllm.transfer as it is"
+        )
+
+
+def _check_records(config: Config) -> None:
+    needs = [
+        ("checkpoint.keep checkpoint.keep_best", config.checkpoint.every > 0, "a checkpoint.every above 0"),
+        ("log.wandb_project", config.log.wandb, "log.wandb=true"),
+        ("run.resume", config.run.dir is not None, "run.dir"),
+        ("eval.temperature", config.eval.samples != 0, "eval.samples"),
     ]
     _check_needs(config, needs)
 

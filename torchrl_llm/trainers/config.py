@@ -155,7 +155,7 @@ class EvalConfig:
     every: int | None = None
     prompts: int = 96
     rethink: str = "never"
-    samples: int = 0
+    samples: int | None = None
     temperature: float = 1.0
     max_new_tokens: int | None = None
 
@@ -197,6 +197,7 @@ class LogConfig:
 @dataclass
 class RunConfig:
     dir: str | None = None
+    resume: bool = False
 
 
 @dataclass

@@ -1,164 +1,187 @@
-"""The training loop, which the command and the scripts share."""
+"""The training loop, which the command and the scripts share, in every mode."""
 
-import functools
 import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torchrl.data import ReplayBuffer
 
 from ..collectors.sync import SyncLLMCollector
-from ..data._rows import rows_of, stack_rows
 from ..data.advantage import check_buffer
-from ..data.ssr_sampler import SSRSampler
 from ..objectives.grpo import GRPOLoss
+from ._checkpoints import Checkpoints
+from ._collecting import Collector, QueueWatch, collect
 from ._display import Display
 from ._evaluation import evaluate, sees_answer
-from ._guard import GapGuard
-from ._memory import SAMPLING, advising
-from ._metrics import batch_metrics, episodes_of, rollout_metrics
-from ._model_setup import save_model
+from ._journal import Journal
+from ._keeper import Keeper
+from ._learner import Learner, rate_factor
+from ._ranks import is_leader
 from ._run_folder import RunFolder
-from ._updates import Updater
+from ._signals import Interruptions
 from .config import Config
+from .report import write_report
 
 _MOST_EMPTY_STEPS = 10
-_SHOWN_CHARACTERS = 400
 
 
 def train(
     config: Config,
     *,
-    collector: SyncLLMCollector,
+    collector: Collector,
     buffer: ReplayBuffer,
     loss: GRPOLoss,
     optimizer: torch.optim.Optimizer,
     eval_collector: SyncLLMCollector | None = None,
+    loggers: Sequence[Any] = (),
 ) -> Path:
-    """Train for `config.train.steps`, and return the run folder. One that stops early still saves its model.
+    """Train up to `config.train.steps`, and return the run folder. With `run.resume`, continue the run there.
+
+    A run that an error or a signal stops is saved as of its last whole step. The collectors are shut down.
 
     Args:
         collector: yields the batches, which this loop writes to the buffer.
         buffer: has `MCAdvantage` as its transform. An `SSRSampler` draws from it. With any other sampler,
             all of it is trained on, and it is emptied.
         eval_collector: each of its batches is the held-out set.
+        loggers: TorchRL's, beside those that `config.log` asks for.
     """
+    steps, every = config.train.steps, config.eval.every
+    with ExitStack() as stack:
+        interruptions = stack.enter_context(Interruptions())
+        for one in filter(lambda one: one is not None, (collector, eval_collector)):
+            stack.callback(one.shutdown)  # type: ignore[union-attr]
+        _check_parts(config, collector, buffer, eval_collector)
+        learner = Learner(loss, optimizer, config, interruptions)
+        stack.callback(learner.ranks.dismiss)
+        folder = stack.enter_context(closing(RunFolder(config)))
+        keeper, display = Keeper(config, folder, learner, collector, buffer), Display(steps)
+        keeper.begin(None if eval_collector is None else eval_collector.env.prompts)
+        stack.enter_context(display)
+        stack.push(lambda kind, error, trace: _finish(error, folder, keeper, learner, display, interruptions))
+        journal = Journal(config, folder, display, loss.model, collector.env.tokenizer, loggers)
+        stack.callback(journal.close)
+        _announce(config, folder, keeper.step, learner, display)
+
+        def evaluate_if_due(step: int) -> None:
+            is_due = every != 0 and (step in (0, steps) or (every and step % every == 0))
+            if eval_collector is not None and is_due and step not in folder.scores:
+                display.doing("evaluating")
+                result = evaluate(eval_collector)
+                with interruptions.held():
+                    journal.evaluation(step, result)
+                    keeper.save_if_due()
+                display.doing("")
+
+        evaluate_if_due(keeper.step)
+        queue, empty_steps = QueueWatch(collector), 0
+        for step in range(keeper.step + 1, steps + 1):
+            clock = _Clock()
+            collected = collect(collector, buffer, config, step)
+            metrics = {"step": step, **collected.metrics, **queue.metrics(), "seconds/rollout": clock.lap()}
+            if has_batch := len(collected.batch) > 0:
+                factor = rate_factor(config.train, step, folder.record["decay_steps"])
+                metrics |= learner.update(collected.batch, collector.policy_version, factor)
+            metrics["seconds/update"] = clock.lap()
+
+            interruptions.hold()
+            keeper.end_step(has_batch)
+            try:
+                if has_batch:
+                    collector.update_policy_weights_(learner.weights)
+            finally:
+                metrics |= {"seconds/sync": clock.lap(), "seconds": clock.total}
+                journal.step(
+                    metrics | {"tokens_per_second": metrics["sampled_tokens"] / clock.total}, collected
+                )
+            keeper.save_if_due()
+            interruptions.release()
+            evaluate_if_due(step)
+
+            empty_steps = 0 if has_batch else empty_steps + 1
+            if empty_steps == _MOST_EMPTY_STEPS or (step == steps and not keeper.trained_steps):
+                raise RuntimeError(
+                    f"every episode was dropped for {empty_steps} steps in a row: in the last, "
+                    f"{metrics['flat_share']:.0%} of groups were flat and "
+                    f"{metrics['truncated_share']:.0%} of episodes truncated "
+                    "(see advantage.drop_flat_groups and advantage.drop_truncated)"
+                )
+    return folder.path
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._began, self.total = time.perf_counter(), 0.0
+
+    def lap(self) -> float:
+        before, self.total = self.total, time.perf_counter() - self._began
+        return self.total - before
+
+
+def _check_parts(
+    config: Config, collector: Collector, buffer: ReplayBuffer, eval_collector: SyncLLMCollector | None
+) -> None:
+    if not is_leader():
+        raise ValueError("only rank 0 calls train: where parts.is_leader() is false, call follow")
     if collector.replay_buffer is not None:
         raise ValueError("train writes to the buffer itself: make the collector without replay_buffer")
+    if isinstance(collector, SyncLLMCollector) != (config.mode == "sync"):
+        raise ValueError(f"mode={config.mode} does not go with this script's {type(collector).__name__}")
     if eval_collector is not None and sees_answer(eval_collector) and config.eval.rethink != "with_answer":
         raise ValueError(
             "the evaluation's AddThinkingPrompt can see the answer: give it blind=True, or ask for that with "
             "eval.rethink=with_answer"
         )
     check_buffer(buffer, collector.env.group_size)
-    folder, update, guard = RunFolder(config), Updater(loss, optimizer, config), GapGuard(loss.model)
-    steps, every = config.train.steps, config.eval.every
-    logged_steps = trained_steps = empty_steps = 0
-    with Display(steps) as display:
-        display.say(f"Training {config.model.name} on {loss.model.device}. The run is in {folder.path}")
-        try:
-            if eval_collector is not None and every != 0:
-                _evaluate(eval_collector, 0, folder, display)
-            for step in range(1, steps + 1):
-                began = time.perf_counter()
-                batch, metrics = _collect(collector, buffer, config, is_first=step == 1)
-                sampled = time.perf_counter()
-                if len(batch):
-                    loss.policy_version = collector.policy_version
-                    metrics |= update(batch, step)
-                    trained_steps += 1
-                    if warning := guard.warning(metrics.get("log_prob_gap")):
-                        display.say(warning)
-                    collector.update_policy_weights_(loss.model)
-                ended = time.perf_counter()
-
-                metrics = {
-                    "step": step,
-                    **metrics,
-                    "seconds": ended - began,
-                    "seconds/rollout": sampled - began,
-                }
-                metrics["tokens_per_second"] = metrics["sampled_tokens"] / metrics["seconds"]
-                folder.log(metrics)
-                logged_steps += 1
-                display.step(metrics)
-                if (
-                    eval_collector is not None
-                    and every != 0
-                    and (step == steps or (every and step % every == 0))
-                ):
-                    _evaluate(eval_collector, step, folder, display)
-
-                empty_steps = 0 if len(batch) else empty_steps + 1
-                if empty_steps == _MOST_EMPTY_STEPS or (step == steps and not trained_steps):
-                    raise RuntimeError(
-                        f"every episode was dropped for {empty_steps} steps in a row: in the last, "
-                        f"{metrics['flat_share']:.0%} of groups were flat and "
-                        f"{metrics['truncated_share']:.0%} of episodes truncated "
-                        "(see advantage.drop_flat_groups and advantage.drop_truncated)"
-                    )
-        finally:
-            if trained_steps:
-                write = functools.partial(save_model, config, loss.model)
-                display.say(f"The model is in {folder.save_model(write, collector.env.tokenizer)}")
-            elif not logged_steps:
-                folder.discard()
-            collector.shutdown()
-            if eval_collector is not None:
-                eval_collector.shutdown()
-    return folder.path
 
 
-@advising(SAMPLING)
-def _collect(
-    collector: SyncLLMCollector, buffer: ReplayBuffer, config: Config, is_first: bool
-) -> tuple[TensorDictBase, dict[str, float]]:
-    """The batch to train on. While the buffer drops episodes, more are sampled, within a bound."""
-    wanted = collector.env.batch_size[0]
-    sampled: list[TensorDictBase] = []
-    stored = rollouts = 0
-    while stored < wanted and rollouts <= config.advantage.max_refills:
-        rollout = collector.next()
-        if rollout is None:
-            raise RuntimeError("the collector has ended before train.steps: make it without total_batches")
-        slots = buffer.extend(rollout).flatten().tolist()
-        stored += len(episodes_of([buffer.storage.get(slot) for slot in slots]))
-        sampled += rows_of(rollout)
-        rollouts += 1
-    metrics = rollout_metrics(sampled)
-    if is_first and metrics["unscored_share"] == 1:
-        raise RuntimeError(
-            "no sample of the first batch was scored: the reward failed, or returned None, on each"
+def _announce(config: Config, folder: RunFolder, step: int, learner: Learner, display: Display) -> None:
+    ranks = f"{learner.ranks.count} ranks of " * (learner.ranks.count > 1)
+    display.say(
+        f"Training {config.model.name} on {ranks}{learner.model.device.type}. The run is in {folder.path}"
+    )
+    if not folder.is_new:
+        display.say(
+            f"Resuming after step {step}" if step else "There is no checkpoint yet, so the run starts over"
+        )
+    if config.train.decay != "constant" and config.train.steps > (horizon := folder.record["decay_steps"]):
+        display.say(
+            f"warning: train.decay ends at step {horizon}, as first planned, and keeps its last rate after"
         )
 
-    if not isinstance(buffer.sampler, SSRSampler):
-        batch = buffer[:] if stored else stack_rows([])
-        buffer.empty()
-    else:
-        buffer.sampler.policy_version = collector.policy_version
-        batch = buffer.sample(wanted) if buffer.can_sample(wanted) else stack_rows([])
-    metrics |= batch_metrics(rows_of(batch), collector.policy_version)
-    return batch, metrics | {"refills": rollouts - 1, "skipped_prompts": len(collector.env.skipped_prompts)}
 
-
-@advising(SAMPLING)
-def _evaluate(collector: SyncLLMCollector, step: int, folder: RunFolder, display: Display) -> None:
-    display.doing("evaluating")
-    result = evaluate(collector)
-    folder.log({"step": step, **result.metrics})
-    metrics = result.metrics
-    score = (
-        f"accuracy {metrics['eval/accuracy']:.1%}"
-        if "eval/accuracy" in metrics
-        else f"reward {metrics['eval/reward']:.3f}"
-    )
-    display.say(
-        f"{f'After step {step}' if step else 'Before training'}: {score} on {metrics['eval/prompts']} "
-        f"held-out prompts, {metrics['eval/truncated_share']:.0%} of responses cut off"
-    )
-    if "eval/saw_answer" in metrics:
-        display.say("  The condition for rethinking could see the answer, so this overstates the model.")
-    for label, text in (("prompt:  ", result.prompt), ("response:", result.response)):
-        display.say(f"  {label} {text[:_SHOWN_CHARACTERS]}{' [...]' * (len(text) > _SHOWN_CHARACTERS)}")
-    display.doing("" if step else "sampling")
+def _finish(
+    error: BaseException | None,
+    folder: RunFolder,
+    keeper: Keeper,
+    learner: Learner,
+    display: Display,
+    interruptions: Interruptions,
+) -> None:
+    """Save what can be saved. If the run has failed already, that error is the one to raise."""
+    interruptions.hold()
+    if folder.is_new and not keeper.step and isinstance(error, Exception):
+        return folder.discard()
+    if interruptions.is_aborted:
+        return
+    display.doing("saving")
+    savers: dict[str, Callable[[], Path | None]] = {}
+    if learner.ranks.are_in_step and keeper.trained_steps:
+        # Weights that have diverged must not push a good checkpoint out.
+        savers |= {} if isinstance(error, FloatingPointError) else {"checkpoint": keeper.save}
+        savers["model"] = keeper.save_model
+    savers["report"] = lambda: write_report([folder.path], folder.path / "report.html")
+    for name, save in savers.items():
+        try:
+            if (path := save()) is not None and (name != "checkpoint" or error is not None):
+                display.say(f"The {name} is in {path}")
+        except (OSError, ValueError) as failure:
+            if error is None:
+                raise
+            display.say(f"warning: the {name} was not saved: {failure}")
+    if error is not None and Checkpoints(folder.path).steps() and not folder.record["script"]:
+        display.say(f"To continue: torchrl-llm resume {folder.path}")
+    display.doing("")

@@ -1,5 +1,6 @@
 """From sections of a config to the parts of a run. A script can use some, and make the rest itself."""
 
+import functools
 from dataclasses import asdict
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import nn
 from torchrl.data import LazyStackStorage, ReplayBuffer
 from torchrl.envs import TransformedEnv
 
+from ..collectors.asynchronous import AsyncLLMCollector
+from ..collectors.ray import RayLLMCollector
 from ..collectors.sync import SyncLLMCollector
 from ..data.advantage import MCAdvantage
 from ..data.ssr_buffer import SSRReplayBuffer
@@ -18,11 +21,15 @@ from ..objectives.grpo import GRPOLoss
 from ..tasks.task import Prompts
 from ._env_setup import env_options as env_options
 from ._env_setup import make_transforms as make_transforms
+from ._evaluation import EvalPolicy
 from ._model_setup import load_model as load_model
 from ._model_setup import make_reference as make_reference
 from ._model_setup import reference_is_the_learner
+from ._policy_setup import load_policy as load_policy
 from ._policy_setup import make_policy as make_policy
+from ._ranks import is_leader as is_leader
 from ._scoring_setup import load_splits as load_splits
+from ._validation import staleness
 from .config import Config
 
 _UNBOUNDED_ROWS = 1 << 30
@@ -59,36 +66,58 @@ def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trained, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True)
 
 
+def collector_options(config: Config) -> dict[str, Any]:
+    """The keywords of `AsyncLLMCollector` or, with `ray.enabled`, of `RayLLMCollector`."""
+    options = _without(config.workers, "count") | {"num_workers": config.workers.count}
+    options |= {"max_staleness": staleness(config), "policy_factory": functools.partial(load_policy, config)}
+    if not config.ray.enabled:
+        return options
+    options = {
+        name: value for name, value in options.items() if name not in ("threads", "gpus", "weights_dir")
+    }
+    resources = {"num_cpus": config.ray.cpus, "num_gpus": config.ray.gpus}
+    return options | {"address": config.ray.address, "remote_config": resources}
+
+
 def make_eval_collector(
-    config: Config, policy: BasePolicy, tokenizer: Any, prompts: Prompts
+    config: Config, policy: BasePolicy | AsyncLLMCollector, tokenizer: Any, prompts: Prompts
 ) -> SyncLLMCollector | None:
-    """Answers every held-out prompt once a batch, greedily, without touching the training's generators."""
+    """In a batch, each held-out prompt is answered greedily, and `eval.samples` more times by sampling."""
     if not prompts:
         return None
-    sizes: dict[str, Any] = {"group_size": 1, "prompts_per_batch": len(prompts), "shuffle": False}
-    env = LLMEnv(prompts, tokenizer, **env_options(config) | sizes)
-    return SyncLLMCollector(
-        TransformedEnv(env, make_transforms(config, prompts, evaluation=True)), policy.greedy()
-    )
+    sizes: dict[str, Any] = {"group_size": 1 + (config.eval.samples or 0), "prompts_per_batch": len(prompts)}
+    env = LLMEnv(prompts, tokenizer, shuffle=False, **env_options(config) | sizes)
+    transforms = make_transforms(config, prompts, evaluation=True)
+    return SyncLLMCollector(TransformedEnv(env, transforms), EvalPolicy(policy, config))
 
 
 def make_parts(config: Config) -> dict[str, Any]:
-    """The keywords of `train`, as the command makes them."""
-    prompts, held_out = load_splits(config)
+    """The keywords of `train`, as the command makes them. On torchrun's other ranks, those of `follow`."""
+    prompts, held_out = load_splits(config) if is_leader() else ([], [])
     advantage = MCAdvantage(config.rollout.group_size, **advantage_options(config))
     model, tokenizer = load_model(config)
     reference = make_reference(config, model)
+    made = {
+        "loss": GRPOLoss(model, **loss_options(config, reference)),
+        "optimizer": make_optimizer(config, model),
+    }
+    if not is_leader():
+        return made
     env = TransformedEnv(
         LLMEnv(prompts, tokenizer, **env_options(config)), make_transforms(config, prompts, reference)
     )
-    loss = GRPOLoss(model, **loss_options(config, reference))
-    policy = make_policy(config, model, tokenizer)  # Last, since an engine takes long to start.
-    return {
-        "collector": SyncLLMCollector(env, policy),
+    # Last, since an engine takes long to start.
+    if config.mode == "sync":
+        sampler: Any = make_policy(config, model, tokenizer)
+        collector = SyncLLMCollector(env, sampler)
+    else:
+        kind = RayLLMCollector if config.ray.enabled else AsyncLLMCollector
+        collector = sampler = kind(env, model=model, **collector_options(config))
+    eval_collector = make_eval_collector(config, sampler, tokenizer, held_out)
+    return made | {
+        "collector": collector,
         "buffer": make_buffer(config, advantage),
-        "loss": loss,
-        "optimizer": make_optimizer(config, model),
-        "eval_collector": make_eval_collector(config, policy, tokenizer, held_out),
+        "eval_collector": eval_collector,
     }
 
 

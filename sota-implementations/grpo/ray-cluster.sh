@@ -1,0 +1,16 @@
+#!/bin/bash
+# The learner is sharded over two nodes, and 48 vLLM workers run on a Ray cluster of six more.
+# This has not been run on a real cluster. All nodes need the same environment, and this folder at one path.
+#
+#   on the first learner node, HEAD:  ray start --head --port 6379 --num-gpus 0
+#   on each sampler node:             ray start --address HEAD:6379
+#   on both learner nodes:            ray-cluster.sh HEAD 0, and ray-cluster.sh HEAD 1
+#
+# Whoever reaches a Ray cluster's ports can run code on it, so keep it on a network that you trust.
+set -euo pipefail
+exec torchrun --nnodes 2 --nproc-per-node 8 --master-addr "$1" --node-rank "$2" \
+    sota-implementations/grpo/grpo-async.py gsm8k \
+    model.name=Qwen/Qwen2.5-7B-Instruct model.precision=bf16 model.activation_checkpointing=true \
+    rollout.backend=vllm rollout.prompts=512 rollout.max_new_tokens=1024 train.lr=1e-6 train.steps=500 \
+    max_staleness=2 workers.count=48 ray.enabled=true ray.address="$1:6379" ray.cpus=8 ray.gpus=1 \
+    run.dir=runs/cluster run.resume=true

@@ -1,0 +1,77 @@
+"""One local cluster, which the product starts, serves all of these."""
+
+import ipaddress
+import os
+
+import psutil
+import pytest
+import ray
+from helpers import assert_sampler_is_exact, tiny_model
+from multi_turn import make_env
+from runs import has_ended, wait_until
+from torchrl.data import RayReplayBuffer
+
+from torchrl_llm import MCAdvantage, RayLLMCollector, SSRReplayBuffer, TransformersPolicy, start_ray
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    before, home = set(psutil.Process().children(recursive=True)), os.environ["HOME"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        assert start_ray(num_cpus=4, num_gpus=0, object_store_memory=300 << 20)
+    assert (start_ray(), os.environ["HOME"]) == (False, home)
+    started = set(psutil.Process().children(recursive=True)) - before
+    yield [process for process in started if "_lifeline" not in " ".join(process.cmdline())]
+    ray.shutdown()
+
+
+def test_a_local_cluster_listens_on_loopback_only(cluster):
+    connections = [one for process in cluster if not has_ended(process) for one in process.net_connections()]
+    addresses = [ipaddress.ip_address(end.ip) for one in connections for end in (one.laddr, one.raddr) if end]
+    assert addresses and all((getattr(one, "ipv4_mapped", None) or one).is_loopback for one in addresses)
+
+
+def test_actors_fill_a_ray_buffer_get_each_version_once_and_are_replaced(
+    cluster, model, tokenizer, monkeypatch
+):
+    buffer = RayReplayBuffer(
+        replay_buffer_cls=SSRReplayBuffer, transform=MCAdvantage(3), seed=0, remote_config={"num_cpus": 0}
+    )
+    policy = TransformersPolicy(model, tokenizer, max_new_tokens=4, seed=0)
+    collector = RayLLMCollector(
+        make_env(tokenizer, 3), policy, num_workers=2, max_staleness=0, replay_buffer=buffer
+    )
+    puts, put, episodes = [], ray.put, []
+    monkeypatch.setattr(ray, "put", lambda value: puts.append(len(value)) or put(value))
+    wait_until(lambda: len(collector._pool.ready) == 2)
+    collector.start()
+    for version in range(3):
+        collector.wait()
+        batch = buffer.sample(6)
+        assert set(batch["policy_version"].tolist()) == {version} and batch["advantage"].abs().min() > 0
+        assert_sampler_is_exact(model, batch)
+        episodes += set(batch["episode_id"].tolist())
+        if version == 1:
+            ray.kill(collector._pool.members[0].link._actor)
+            wait_until(lambda: collector.stats()["worker_restarts"] == 1)
+        model.load_state_dict(tiny_model(seed=version + 1).state_dict())
+        with pytest.warns(UserWarning, match="started again") if version == 1 else monkeypatch.context():
+            collector.update_policy_weights_()
+    assert (len(set(episodes)), len(puts)) == (18, 4)
+    collector.shutdown()
+    buffer.close()
+    wait_until(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_the_command_learns_on_two_actors(cluster, run):
+    steps = run("mode=async ray.enabled=true workers.count=2 train.steps=35 train.lr=1e-2")
+    assert sum(line["reward"] for line in steps[-3:]) / 3 > 0.85 > 0.65 > steps[0]["reward"]
+    assert max(line["policy_age"] for line in steps) == 1
+
+
+def test_options_of_local_workers_are_refused(model, tokenizer):
+    with pytest.raises(TypeError, match="remote_config"):
+        RayLLMCollector(make_env(tokenizer), lambda batch: batch, gpus=["0"])

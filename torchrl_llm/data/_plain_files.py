@@ -1,0 +1,84 @@
+"""Nested Python values and tensors as a JSON file and a safetensors file. Reading them runs no code."""
+
+import base64
+import datetime
+import json
+import warnings
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+# What columns of a data set hold beside JSON's types. A datetime is also a date, so it comes first.
+_AS_TEXT: dict[str, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
+    "bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    "datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.isoformat, datetime.time.fromisoformat),
+    "decimal": (Decimal, str, Decimal),
+    "fraction": (Fraction, str, Fraction),
+}
+
+
+def write_plain(state: Mapping[str, Any], folder: Path, name: str) -> None:
+    tensors: dict[str, list[Tensor]] = {}
+    text = json.dumps({key: _encode(value, tensors) for key, value in state.items()})
+    folder.mkdir(parents=True, exist_ok=True)
+    joined = {dtype: torch.cat(parts) for dtype, parts in tensors.items()}
+    safetensors.torch.save_file(joined, folder / f"{name}.safetensors")
+    (folder / f"{name}.json").write_text(text)
+
+
+def read_plain(folder: Path, name: str) -> dict[str, Any]:
+    encoded = json.loads((folder / f"{name}.json").read_text())
+    tensors = safetensors.torch.load_file(folder / f"{name}.safetensors")
+    return {key: _decode(value, tensors) for key, value in encoded.items()}
+
+
+def _encode(value: Any, tensors: dict[str, list[Tensor]]) -> Any:
+    """JSON in which every object is a tag. Tensors of a dtype lie end to end, in the order they are met."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Tensor):
+        dtype = str(value.dtype).removeprefix("torch.")
+        tensors.setdefault(dtype, []).append(value.detach().flatten().cpu())
+        return {"tensor": [dtype, list(value.shape)]}
+    if isinstance(value, dict):
+        return {"dict": [[_encode(key, tensors), _encode(item, tensors)] for key, item in value.items()]}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [_encode(item, tensors) for item in value]
+        return items if isinstance(value, list) else {"tuple" if isinstance(value, tuple) else "set": items}
+    if isinstance(value, np.ndarray | np.generic):
+        return {"array": [value.dtype.str, _encode(value.tolist(), tensors)]}
+    for tag, (kind, to_text, _) in _AS_TEXT.items():
+        if isinstance(value, kind):
+            return {tag: to_text(value)}
+    warnings.warn(
+        f"a {type(value).__name__} cannot be saved without pickling, and is saved as text", stacklevel=1
+    )
+    return repr(value)
+
+
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag == "tensor":
+        dtype, shape = content
+        size = torch.Size(shape).numel()
+        first, tensors[dtype] = tensors[dtype][:size], tensors[dtype][size:]
+        return first.view(shape).clone()
+    if tag == "array":
+        return np.array(_decode(content[1], tensors), dtype=content[0])[()]
+    if tag in _AS_TEXT:
+        return _AS_TEXT[tag][2](content)
+    containers: dict[str, Any] = {"tuple": tuple, "set": set, "dict": dict}
+    return containers[tag](_decode(content, tensors))

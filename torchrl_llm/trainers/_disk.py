@@ -1,0 +1,33 @@
+"""Writes that a crash leaves whole or undone."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+UNFINISHED = ".unfinished"
+
+
+def flush(path: Path) -> None:
+    """To the disk, so that it also survives a loss of power."""
+    with contextlib.suppress(PermissionError):  # Windows opens no folders.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    unfinished = path.with_name(path.name + UNFINISHED)
+    unfinished.write_text(text, encoding="utf-8")
+    flush(unfinished)
+    unfinished.replace(path)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that no half of it is ever found under that."""
+    if path.exists():
+        leaving = path.with_name(f"{path.name}.old{UNFINISHED}")
+        shutil.rmtree(leaving, ignore_errors=True)
+        shutil.rmtree(path.rename(leaving))

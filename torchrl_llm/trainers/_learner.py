@@ -1,0 +1,140 @@
+"""The optimiser steps on each batch, on one rank or several."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from ..data._rows import rows_of
+from ..modules._weights import StreamedWeights, Weights
+from ..modules.sharding import ranks_that_add_up
+from ..objectives.grpo import GRPOLoss
+from ._metrics import mean
+from ._ranks import Ranks, rank_count
+from ._share import Rows, Share
+from ._signals import Interruptions
+from ._splitting import split_into_updates, spread_over_ranks
+from .config import Config, TrainConfig
+
+_COUNTS = ("scored_tokens", "fresh_tokens", "asked", "run")
+_OF_ALL_TOKENS = ("clip_fraction", "grad_norm")
+_MOST_SKIPPED_IN_A_ROW = 3
+
+
+def rate_factor(config: TrainConfig, step: int, horizon: int) -> float:
+    """Steps count from 1. The decay would reach 0 one step past its horizon, and stops short of that."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    if config.decay == "constant":
+        return 1.0
+    progress = (min(step, horizon) - 1 - config.warmup_steps) / (horizon - config.warmup_steps)
+    return 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+
+def follow(loss: GRPOLoss, optimizer: torch.optim.Optimizer) -> None:
+    """On torchrun's ranks other than 0: train this rank's shard as rank 0 directs, until its `train` ends."""
+    _check_sharding(loss)
+    Ranks(Share(loss, optimizer), True, Interruptions()).serve()
+
+
+def _check_sharding(loss: GRPOLoss) -> None:
+    if rank_count() > 1 and ranks_that_add_up(loss.model) is None:
+        raise ValueError("under torchrun, the model has to come from parts.load_model or from shard_model")
+
+
+class Learner:
+    """
+    Attributes:
+        changes: how many optimiser steps this process has begun.
+    """
+
+    def __init__(
+        self, loss: GRPOLoss, optimizer: torch.optim.Optimizer, config: Config, interruptions: Interruptions
+    ) -> None:
+        _check_sharding(loss)
+        self.model, self._config, self._interruptions = loss.model, config.train, interruptions
+        self._share = Share(loss, optimizer)
+        self.ranks = Ranks(self._share, self._share.is_sharded, interruptions)
+        self._full_rate = optimizer.param_groups[0]["lr"]
+        self._prepares = (
+            bool(config.loss.kl_to_ref_coeff) or config.train.epochs * config.train.updates_per_epoch > 1
+        )
+        self._rng = random.Random(config.seed)
+        self.changes = self._skipped = self._skipped_in_a_row = 0
+
+    @property
+    def weights(self) -> Weights:
+        return StreamedWeights(self._gathered) if self._share.is_sharded else self.model
+
+    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self._share.weights:
+            self.ranks.call("gather", name)
+            yield name, vars(self._share).pop("gathered")
+
+    def update(self, batch: TensorDictBase, version: int, factor: float) -> dict[str, float]:
+        """Returns each metric's mean over the optimiser steps."""
+        rows = rows_of(batch)
+        if self._prepares:
+            shares = spread_over_ranks(rows, self.ranks.count)
+            prepared = self.ranks.call_each("prepare", [(Rows(rows[i] for i in share),) for share in shares])
+            for share, results in zip(shares, prepared, strict=True):
+                for index, row in zip(share, results, strict=True):
+                    rows[index] = row
+        parts = split_into_updates(rows, self._config, self._rng)
+        results = [self._step(part, version, factor) for part in parts]
+        return _summary(results) | {"skipped_updates": self._skipped, "lr": self._full_rate * factor}
+
+    def _step(self, rows: Sequence[TensorDictBase], version: int, factor: float) -> dict[str, float]:
+        shares = spread_over_ranks(rows, self.ranks.count)
+        results = self.ranks.call_each("backward", [(Rows(rows[i] for i in one), version) for one in shares])
+        norm, limit = math.hypot(*(result["grad_norm"] for result in results)), self._config.max_grad_norm
+        if math.isfinite(norm):
+            self._interruptions.hold()  # Until the step is whole, there is no state to save.
+            self._skipped_in_a_row, self.changes = 0, self.changes + 1
+            self.ranks.call("apply", limit / norm if limit is not None and norm > limit else 1, factor)
+        else:
+            self.ranks.call("discard_gradient")
+            self._skipped += 1
+            self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise FloatingPointError(
+                f"{_MOST_SKIPPED_IN_A_ROW} gradients in a row were not finite, and were not applied: "
+                "try a lower train.lr, or model.precision=fp32"
+            )
+        shared = [name for name in results[0] if name.startswith("loss") or name in ("asked", "run")]
+        return results[0] | {name: sum(one[name] for one in results) for name in shared} | {"grad_norm": norm}
+
+    def state(self) -> dict[str, Any]:
+        """What may change without an optimiser step. `save` writes the rest."""
+        return {"rng": self._rng.getstate(), "skipped": self._skipped, "in_a_row": self._skipped_in_a_row}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        for failure in filter(None, self.ranks.call("save", folder.absolute())):
+            raise OSError(failure)
+        return self._share.optimizer_state()
+
+    def load(self, folder: Path, state: Mapping[str, Any], optimizer_state: Mapping[str, Any]) -> None:
+        self.ranks.call("load", folder.absolute(), optimizer_state)
+        self._rng.setstate(state["rng"])
+        self._skipped, self._skipped_in_a_row = state["skipped"], state["in_a_row"]
+
+
+def _summary(results: list[dict[str, float]]) -> dict[str, float]:
+    metrics = {}
+    for name in results[0].keys() - {*_COUNTS, "log_prob_gap"}:
+        # A step that skipped the model has measured nothing about it.
+        always = name.startswith("loss") or name in _OF_ALL_TOKENS
+        if values := [result[name] for result in results if always or result["scored_tokens"]]:
+            metrics[name] = mean(values)
+    # After the first step the learner is no longer the sampler.
+    if results[0]["fresh_tokens"]:
+        metrics["log_prob_gap"] = results[0]["log_prob_gap"]
+    total = {name: int(sum(result[name] for result in results)) for name in _COUNTS}
+    if total["asked"]:
+        metrics["prefix_saved_share"] = 1 - total["run"] / total["asked"]
+    return dict(sorted(metrics.items())) | {"scored_tokens": total["scored_tokens"], "updates": len(results)}

@@ -1,0 +1,110 @@
+"""Reads an earlier run's config, and says what may change in it. This module loads without torch."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from ._config_files import _KEY_TYPES, load_config
+from ._scoring_setup import listed_functions
+from .config import Config
+
+FORMAT = 1
+
+# The content behind these is checked by its fingerprint.
+_LOCATIONS = ("model.name", "data.train", "data.eval")
+_FUNCTIONS = (
+    "reward",
+    "tools",
+    "interaction",
+    "rethink.when",
+    "advantage.estimator",
+    "loss.objective",
+    "loss.aggregation",
+)
+_FREE = re.compile(
+    r"(run|log|checkpoint|workers|ray|vllm)\..*|.*micro_batch.*|.*device|.*timeout|max_staleness|scoring\.workers"
+    r"|train\.(steps|lr|max_grad_norm)|model\.(compile|activation_checkpointing)|rollout\.backend|lora\.export"
+    r"|eval\.(every|samples|temperature)"
+)
+_RECORD = {"id": str, "started_in": str, "decay_steps": int, "fingerprints": dict, "resumes": list}
+
+
+def read_record(run: Path) -> dict[str, Any]:
+    if not (run / "run.json").is_file() or not (run / "config.yaml").is_file():
+        raise FileNotFoundError(f"{run} is not a run: it lacks run.json or config.yaml")
+    try:
+        record = json.loads((run / "run.json").read_bytes())
+        version = record["format"]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{run / 'run.json'} is damaged: it is not a JSON object with a format") from None
+    if version != FORMAT:
+        raise ValueError(f"the run {run} has format {version!r}, but this release reads {FORMAT}")
+    for name, kind in _RECORD.items():
+        if not isinstance(record.get(name), kind):
+            raise ValueError(f"{run / 'run.json'} is damaged: {name!r} is missing or wrong")
+    return record
+
+
+def run_of(source: Path) -> Path:
+    """The run that a folder is, or of which it is a checkpoint."""
+    parent = source.resolve().parent
+    return parent.parent if parent.name == "checkpoints" and not (source / "run.json").exists() else source
+
+
+def load_run(run: str | Path, changes: Sequence[str] = ()) -> Config:
+    """The config that resumes a run. Its relative paths still lead where they did when it began."""
+    run = Path(run).expanduser()
+    origin = run.resolve() / read_record(run)["started_in"]
+    if odd := [change for change in changes if "=" not in change or change.lstrip("+").startswith("run.")]:
+        raise ValueError(f"after a run, expected key=value for a key outside run, not {odd[0]!r}")
+    config = load_config(changes, default=(run / "config.yaml").absolute())
+    config.run.dir, config.run.resume = str(run), True
+    given = {change.lstrip("+").partition("=")[0] for change in changes}
+    for key in (key for key in (*_LOCATIONS, *_FUNCTIONS) if key not in given):
+        section, _, name = key.rpartition(".")
+        owner = attrgetter(section)(config) if section else config
+        if isinstance(value := getattr(owner, name), list):
+            setattr(owner, name, [_rebased(one, origin) for one in value])
+        elif value is not None:
+            entries = listed_functions(value) if key == "reward" else [value]
+            setattr(owner, name, ",".join(_rebased(entry, origin) for entry in entries))
+    return config
+
+
+def _rebased(entry: str, origin: Path) -> str:
+    location = re.sub(r"(?<=\.py):\w+$", "", entry)
+    there = Path(os.path.normpath(origin)) / location
+    is_moved = os.path.exists(there) and not (os.path.exists(location) and there.samefile(location))
+    return f"{there}{entry[len(location) :]}" if is_moved else entry
+
+
+def allowed_changes(run: Path, config: Config) -> dict[str, Any]:
+    """How the config differs from the run's, as [before, after] by key. Raises for what may not change."""
+    read_record(run)
+    saved = load_config(default=(run / "config.yaml").absolute())
+    pairs = {key: [attrgetter(key)(saved), attrgetter(key)(config)] for key in _KEY_TYPES}
+    changes = {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not key.startswith("run.")}
+    refused = [
+        f"{key} (from {before!r:.60} to {after!r:.60})"
+        for key, (before, after) in changes.items()
+        if not _FREE.fullmatch(key)
+        and key not in _LOCATIONS
+        and _meaning(key, before) != _meaning(key, after)
+    ]
+    if (saved.eval.every == 0) != (config.eval.every == 0):
+        refused.append("eval.every to or from 0, which decides whether prompts are held out")
+    if refused:
+        raise ValueError(f"cannot change {', '.join(refused)} in the middle of a run")
+    return changes
+
+
+def _meaning(key: str, value: Any) -> Any:
+    """A function's file may move."""
+    if key not in _FUNCTIONS or value is None:
+        return value
+    entries = value if isinstance(value, list) else listed_functions(value)
+    return [os.path.basename(entry) for entry in entries]

@@ -1,0 +1,67 @@
+"""Tensors in one safetensors file for each rank. A tensor is its pieces, in the files' order, end to end."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def write_shard(tensors: Mapping[str, Tensor], folder: Path, rank: int) -> None:
+    """Rank 0 also writes the tensors that every rank has whole."""
+    own = {name: one for name, one in tensors.items() if rank == 0 or hasattr(one, "to_local")}
+    on_cpu = {name: local(tensor.detach()).cpu().contiguous() for name, tensor in own.items()}
+    safetensors.torch.save_file(on_cpu, folder / f"shard-{rank:05}.safetensors")
+
+
+class ShardReader(ExitStack):
+    """Reads only what this rank needs, whatever the number of ranks that wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._pieces: dict[str, list[Any]] = {}
+        for path in sorted(folder.glob("shard-*.safetensors")):
+            file: Any = self.enter_context(safetensors.safe_open(path, "pt"))
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                self._pieces.setdefault(name, []).append(file.get_slice(name))
+
+    def names(self, prefix: str) -> list[str]:
+        return [name.removeprefix(prefix) for name in self._pieces if name.startswith(prefix)]
+
+    def shape(self, name: str) -> list[int]:
+        shapes = [piece.get_shape() for piece in self._pieces[name]]
+        return [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[0] else []
+
+    def whole(self, name: str) -> Tensor:
+        shape = self.shape(name)
+        return self._rows(name, 0, shape[0]) if shape else self._pieces[name][0][...].clone()
+
+    @torch.no_grad()
+    def read_into(self, name: str, target: Any) -> Tensor:
+        if self.shape(name) != list(target.shape):
+            raise ValueError(
+                f"{name} has the shape {self.shape(name)}, but the model's is {list(target.shape)}"
+            )
+        if not hasattr(target, "to_local"):
+            return target.copy_(self.whole(name))
+        own, mesh = local(target), target.device_mesh
+        start = mesh.get_local_rank() * -(-len(target) // mesh.size())  # As torch.chunk divides.
+        if len(own):
+            own.copy_(self._rows(name, start, start + len(own)))
+        return target
+
+    def _rows(self, name: str, start: int, end: int) -> Tensor:
+        parts, offset = [], 0
+        for piece in self._pieces[name]:
+            size = piece.get_shape()[0]
+            if max(start, offset) < min(end, offset + size):
+                parts.append(piece[max(start - offset, 0) : min(end - offset, size)])
+            offset += size
+        return torch.cat(parts) if parts else torch.empty(self.shape(name))
