@@ -82,10 +82,11 @@ def test_at_staleness_0_it_collects_the_sync_collectors_groups_with_the_newest_w
             for rows in (batch, sync.next())
         ]
         assert ids[0] == ids[1]
-        assert len(MCAdvantage(3).inv(batch)) == len(batch) > 6
+        assert len(MCAdvantage(3).inv(batch)) == len(batch)
         model.load_state_dict(tiny_model(seed=version + 1).state_dict())
         collector.update_policy_weights_(forms[version])
     assert (version, collector.stats()["groups_in_flight"]) == (3, 0)
+    assert collector.stats()["frames"] > 4 * 6
 
     asked = stack(row([3, 4, first]) for first in (5, 6, 7))
     greedy = collector.variant(temperature=0, max_new_tokens=6)(copy.deepcopy(asked))

@@ -13,12 +13,12 @@ from torchrl_llm.envs._schedule import Schedule
 from torchrl_llm.trainers import load_config
 
 
-def test_the_script_learns_within_its_bound_with_lora_replay_and_kl(arguments, tmp_path):
-    changes = "max_staleness=2 train.steps=45 train.lr=2e-2 lora.enabled=true lora.targets=[q_proj,v_proj,o_proj,down_proj,up_proj] replay.enabled=true"
+def test_the_script_learns_within_its_bound_with_replay_and_kl(arguments, tmp_path):
+    changes = "max_staleness=2 train.steps=40 train.lr=1e-2 replay.enabled=true"
     changes += " scoring.kl_coeff=0.001 loss.kl_to_ref_coeff=0.001 eval.samples=2"
     finish(start(ROOT / "sota-implementations/grpo/grpo-async.py", *arguments(changes)))
     steps = step_lines(tmp_path / "run")
-    assert sum(line["reward"] for line in steps[-5:]) / 5 > steps[0]["reward"] + 0.1
+    assert sum(line["reward"] for line in steps[-5:]) / 5 > 0.8 > 0.65 > steps[0]["reward"]
     assert max(line["policy_age"] for line in steps) == 2
     assert steps[0]["log_prob_gap"] < 1e-5 and abs(steps[0]["reward/kl"]) < 1e-4 < steps[-1]["reward/kl"]
     assert (
@@ -69,6 +69,12 @@ def test_no_way_of_stopping_leaves_a_process_and_no_prompt_is_lost_or_trained_tw
     assert sorted(group["prompt_id"] for group in groups) == sorted(
         order.next_prompt() for _ in range(4 * (step + 6))
     )
+
+
+def test_at_staleness_0_each_batch_has_the_learners_adapter(run):
+    steps = run("mode=async max_staleness=0 lora.enabled=true train.lr=3e-2 loss.kl_to_ref_coeff=0.01")
+    assert all(line["policy_age"] == 0 and line["log_prob_gap"] < 1e-5 for line in steps)
+    assert steps[-1]["kl_to_ref"] > 1e-4
 
 
 def test_a_reward_that_always_fails_stops_the_run_with_the_cause(arguments, capsys):

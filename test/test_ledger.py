@@ -19,7 +19,7 @@ def rows(ticket, version):
 
 
 @settings(max_examples=200)
-@given(st.integers(1, 4), st.integers(0, 3), st.integers(1, 4), st.randoms(use_true_random=False))
+@given(st.integers(1, 4), st.integers(0, 3), st.integers(1, 4), st.randoms(use_true_random=True))
 def test_no_group_is_too_old_lost_repeated_or_dropped(batch_groups, bound, every, rng):
     ledger, every = make_ledger(batch_groups, bound), min(every, bound + 1)
     flying, trained, issued, version = {}, [], 0, 0

@@ -81,7 +81,8 @@ def test_two_steps_and_two_more_equal_four(run, resume, tmp_path, changes, monke
 def test_a_reward_that_uses_the_global_generators_resumes_exactly_and_ignores_evaluation(
     run, resume, tmp_path
 ):
-    source = "import random, numpy, torch\ndef noise():\n return random.random() + numpy.random.rand() + torch.rand(())"
+    source = "import random, numpy, torch\ndef noise():\n"
+    source += " return random.random() + numpy.random.rand() + torch.rand(())"
     (tmp_path / "rewards.py").write_text(source)
     run("train.steps=4 eval.every=1", "whole", reward="noise")
     run("train.steps=2", reward="noise")

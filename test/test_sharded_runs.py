@@ -13,8 +13,8 @@ from torchrl_llm.trainers._splitting import spread_over_ranks
 
 # Three groups on two ranks, in small micro-batches, so that the ranks' numbers of passes differ.
 UNEVEN = (
-    "rollout.prompts=3 train.micro_batch_size=3 loss.kl_to_ref_coeff=0.1 scoring.kl_coeff=0.01 replay.enabled=true "
-    "train.updates_per_epoch=2 train.max_grad_norm=0.5 train.lr=1e-3 "
+    "rollout.prompts=3 train.micro_batch_size=3 loss.kl_to_ref_coeff=0.1 scoring.kl_coeff=0.01 "
+    "replay.enabled=true train.updates_per_epoch=2 train.max_grad_norm=0.5 train.lr=1e-3 "
 )
 
 

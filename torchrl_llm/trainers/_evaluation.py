@@ -96,7 +96,7 @@ def sees_answer(collector: SyncLLMCollector) -> bool:
 
 @advising(SAMPLING)
 def evaluate(collector: SyncLLMCollector) -> Evaluation:
-    """One batch of the collector is the held-out set. It is left as it was, so that each is alike."""
+    """One batch of the collector is the held-out set. It is rewound, so that each is alike."""
     state = collector.state_dict()
     with generators_untouched():
         batch = collector.next()

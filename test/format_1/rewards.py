@@ -1,0 +1,2 @@
+def rarely(tokens):
+    return tokens[0] % 4 == 0
