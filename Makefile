@@ -28,7 +28,7 @@ lint: $(INSTALLED)
 # vLLM's own requirements bring gigabytes of CUDA libraries, so it is installed without them.
 .venv-vllm/.installed: pyproject.toml constraints.txt $(wildcard test/vllm_cpu_plugin/*.*)
 	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/python -m pip install --quiet -c constraints.txt -e ".[4bit]" -e test/vllm_cpu_plugin hypothesis pytest scipy
+	.venv-vllm/bin/python -m pip install --quiet -c constraints.txt -e ".[4bit]" -e test/vllm_cpu_plugin hypothesis psutil pytest scipy
 	.venv-vllm/bin/python -m pip install --quiet --no-deps vllm==0.32.0 xgrammar==0.2.8
 	touch $@
 

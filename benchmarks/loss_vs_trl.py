@@ -23,7 +23,7 @@ CASES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
     "cispo": ({"objective": "cispo"}, {"loss_type": "cispo", "epsilon_high": 5.0}),
     "sapo": ({"objective": "sapo"}, {"loss_type": "sapo"}),
-    "grpo, dual clip": ({"dual_clip": 1.5}, {"loss_type": "grpo", "delta": 1.5}),
+    "grpo, dual clip": ({"dual_clip": 1.25}, {"loss_type": "grpo", "delta": 1.25}),
     "grpo, KL": (
         {"kl_to_ref_coeff": 0.1},
         {"loss_type": "grpo", "beta": 0.1, "use_bias_correction_kl": False},

@@ -101,7 +101,7 @@ class Pool:
         try:
             while member := self._launch(index):
                 self._replace(index, self._listen(member))
-        except Exception as error:
+        except BaseException as error:  # Ray raises SystemExit in a thread that waits while it shuts down.
             with self.changed:
                 self.stop(f"worker {index} could not be run: {type(error).__name__}: {error}")
 

@@ -8,6 +8,7 @@ mends those two methods on that one instance.
 import functools
 import inspect
 from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -48,3 +49,12 @@ def _add(buffer: ReplayBuffer, data: TensorDictBase) -> Any:
 def _empty(buffer: ReplayBuffer, transform: Any, *args: Any, **kwargs: Any) -> None:
     transform.clear()
     type(buffer).empty(buffer, *args, **kwargs)
+
+
+def refuse_other_processes(part: object) -> None:
+    """A worker of TorchRL's multiprocess collectors would write to a copy, which the learner never sees."""
+    if get_spawning_popen() is not None:
+        raise RuntimeError(
+            f"a buffer with {type(part).__name__} cannot be shared between processes: write the collector's "
+            "batches to it yourself, or use AsyncLLMCollector, or put it in a RayReplayBuffer"
+        )

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torchrl.data import ListStorage
 
 from .._checks import check_format
+from ._buffer_link import refuse_other_processes
 from ._plain_files import read_plain, write_plain
 from ._plain_rows import from_plain, to_plain
 
@@ -17,6 +18,10 @@ class RowStorage(ListStorage):
     def _set_item(self, cursor: int, data: TensorDictBase) -> None:
         # A copy, so that what the writer does to its batch later does not reach the stored row.
         super()._set_item(cursor, data.copy())
+
+    def __getstate__(self) -> dict[str, Any]:
+        refuse_other_processes(self)
+        return super().__getstate__()
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": 1, "rows": [to_plain(row) for row in self._storage]}

@@ -22,6 +22,7 @@ class SSRReplayBuffer(TensorDictReplayBuffer):
         batch_size: in episodes.
         transform: usually `MCAdvantage`. Without it, rows must already have an `advantage`.
         alpha, keep_fresh, max_age, clear_every, seed: see `SSRSampler`.
+        delayed_init: TorchRL's, which its `RayReplayBuffer` passes on.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class SSRReplayBuffer(TensorDictReplayBuffer):
         max_age: int | None = None,
         clear_every: int | None = None,
         seed: int | None = None,
+        delayed_init: bool | None = None,
     ) -> None:
         check_count("capacity", capacity)
         check_count("batch_size", batch_size, optional=True)
@@ -47,6 +49,7 @@ class SSRReplayBuffer(TensorDictReplayBuffer):
             collate_fn=_stack_copies,
             transform=transform,
             batch_size=batch_size,
+            delayed_init=delayed_init,
         )
 
 

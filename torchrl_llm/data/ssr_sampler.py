@@ -14,6 +14,7 @@ from torch import Tensor
 from torchrl.data.replay_buffers import Sampler, Storage
 
 from .._checks import check_count, check_format, check_number
+from ._buffer_link import refuse_other_processes
 from ._episodes import find_episodes, is_whole
 from ._rows import Key, read
 from ._sum_table import SumTable
@@ -167,6 +168,10 @@ class SSRSampler(Sampler):
         if not self._of_version[episode.version]:
             del self._of_version[episode.version]
         self._table.set(episode.slots[0], 0.0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        refuse_other_processes(self)
+        return super().__getstate__()
 
     def state_dict(self) -> dict[str, Any]:
         return {
