@@ -83,9 +83,8 @@ def main(steps: int, kill_every: float) -> bool:
     print(
         f"{steps} steps in {time.monotonic() - began:.0f} s, with {stats['worker_restarts']} workers replaced"
     )
-    print(
-        f"prompts: {len(trained)} trained, {lost} lost, {repeated} repeated; {stats['dropped_rows']} rows dropped"
-    )
+    print(f"prompts: {len(trained)} trained, {lost} lost, {repeated} repeated")
+    print(f"rows dropped: {stats['dropped_rows']}")
     print(f"oldest row: {oldest} versions; left pending: {stats['groups_in_flight'] + stats['queue_depth']}")
     for name, values in zip(
         ("learner, MB", "largest worker, MB", "open files"), zip(*memory, strict=True), strict=True

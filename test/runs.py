@@ -93,3 +93,13 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def computing_reports(collector):
+    """A list that grows whenever a worker's sampler begins to compute."""
+    reports, note = [], collector._pool._note
+    collector._pool._note = lambda member, message: (
+        getattr(message, "is_busy", False) and reports.append(message),
+        note(member, message),
+    )
+    return reports

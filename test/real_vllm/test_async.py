@@ -8,7 +8,7 @@ import torch
 from helpers import assert_sampler_is_exact, plain_log_probs
 from multi_turn import make_env
 from policy_contract import contract_model
-from runs import finish, has_ended, start, step_lines, wait_for_step, wait_until
+from runs import computing_reports, finish, has_ended, start, step_lines, wait_for_step, wait_until
 
 from torchrl_llm import AsyncLLMCollector, VLLMEngine, VLLMPolicy
 
@@ -22,8 +22,11 @@ def test_a_policys_engine_moves_to_the_worker_and_takes_weights_between_chunks(t
     collector = AsyncLLMCollector(make_env(tokenizer), policy, max_staleness=1)
     try:
         assert_sampler_is_exact(old, collector.next())
+        collector.next()
+        wait_until(lambda: collector.stats()["groups_in_flight"] == 0)
+        reports = computing_reports(collector)
         collector.update_policy_weights_()
-        wait_until(lambda: any(member.is_computing for member in collector._pool.ready))
+        wait_until(lambda: len(reports) > 0)
         collector.next()
         model.load_state_dict(contract_model(seed=1).state_dict())
         collector.update_policy_weights_()

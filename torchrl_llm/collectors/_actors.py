@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from ..modules._weights import StreamedWeights
-from ._hosts import Link, WorkerLost, shards_of
+from ._hosts import Link, WorkerLost, as_bytes
 from ._messages import Setup
 from ._worker import Worker
 
 _GRACE_SECONDS = 5
+_SHARD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,14 @@ class Actors:
 
     def publish(self, weights: StreamedWeights) -> _Objects:
         _check_connected()
-        return _Objects(
-            [ray.put({name: _as_array(one) for name, one in shard.items()}) for shard in shards_of(weights)]
-        )
+        references, shard, size = [], {}, 0
+        # A piece at a time, so that the learner never holds a second copy of the model.
+        for name, tensor in weights.items():
+            shard[name] = as_bytes(tensor), tensor.dtype, tuple(tensor.shape)
+            if (size := size + tensor.nbytes) >= _SHARD_BYTES:
+                references.append(ray.put(shard))
+                shard, size = {}, 0
+        return _Objects([*references, ray.put(shard)])
 
     def discard(self, parcel: _Objects) -> None:
         """Ray frees the objects with their last reference."""
@@ -86,10 +92,6 @@ def _check_connected() -> None:
     """Any call would otherwise start Ray anew, with its defaults."""
     if not ray.is_initialized():
         raise RuntimeError("Ray has been shut down")
-
-
-def _as_array(tensor: Tensor) -> tuple[Any, torch.dtype, tuple[int, ...]]:
-    return tensor.flatten().view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape)
 
 
 class _ActorLink:

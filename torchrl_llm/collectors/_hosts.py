@@ -1,13 +1,12 @@
 """Where workers run, and how weights reach them."""
 
-from collections.abc import Iterator
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..modules._weights import StreamedWeights
-
-_SHARD_BYTES = 256 << 20
 
 
 class WorkerLost(Exception):
@@ -35,17 +34,5 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
-def shards_of(weights: StreamedWeights) -> Iterator[dict[str, Tensor]]:
-    """On the CPU, a piece at a time, so that the sender never holds a second copy of a model."""
-    shard: dict[str, Tensor] = {}
-    size, memory = 0, set()
-    for name, tensor in weights.items():
-        tensor = tensor.cpu().contiguous()
-        # safetensors refuses tensors that share memory, as a state dict's tied weights do.
-        shard[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in memory else tensor
-        memory.add(shard[name].untyped_storage().data_ptr())
-        if (size := size + tensor.nbytes) >= _SHARD_BYTES:
-            yield shard
-            shard, size, memory = {}, 0, set()
-    if shard:
-        yield shard
+def as_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()

@@ -69,6 +69,7 @@ class Pool:
     def give(self, member: Member, order: Any) -> None:
         self.reckon_idleness()
         member.orders.add(order.number)
+        member.is_computing = True  # It soon will be, and the learner's threads have to make way before that.
         member.link.send(order)
 
     def load(self, load: Load) -> None:
@@ -141,6 +142,7 @@ class Pool:
             self.warnings.append(message.text)
         else:
             member.orders.discard(message.number)
+            member.is_computing &= bool(member.orders)
             self._on_result(message)
 
     def _replace(self, index: int, crash: Crashed) -> None:

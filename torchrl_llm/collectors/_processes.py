@@ -2,40 +2,28 @@
 
 import contextlib
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-from torch import Tensor
-
 from .._lifeline import child_environment, end_group, scratch_folder, start_group
 from ..modules._weights import StreamedWeights
-from ._hosts import Link, WorkerLost, shards_of
+from ._hosts import Link, WorkerLost
 from ._messages import Setup, Stop
+from ._weight_files import WeightFile, WeightFiles
 
 _GRACE_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class _Files:
-    folder: Path
-
-    def items(self) -> Iterator[tuple[str, Tensor]]:
-        for path in sorted(self.folder.iterdir()):
-            yield from safetensors.torch.load_file(path).items()
-
-
 class Processes:
     def __init__(self, setup: Setup, gpus: Sequence[str], threads: int, parent: str | Path | None) -> None:
-        self._gpus, self._threads, self._published = gpus, threads, 0
+        self._gpus, self._threads = gpus, threads
         self._folder, self._remove = scratch_folder(self, parent)
+        self._weights = WeightFiles(self._folder)
         with (self._folder / "setup").open("wb") as file:
             pickle.dump(setup, file)
 
@@ -45,20 +33,11 @@ class Processes:
             environment["CUDA_VISIBLE_DEVICES"] = self._gpus[index]
         return _ProcessLink(self._folder / "setup", self._folder / f"fault-{index}", environment)
 
-    def publish(self, weights: StreamedWeights) -> _Files:
-        self._published += 1
-        (folder := self._folder / f"weights-{self._published}").mkdir()
-        for index, shard in enumerate(shards_of(weights)):
-            try:
-                safetensors.torch.save_file(shard, folder / f"{index}.safetensors")
-            except safetensors.SafetensorError as error:
-                raise OSError(
-                    f"cannot write the workers' weights to {folder} (see weights_dir): {error}"
-                ) from None
-        return _Files(folder)
+    def publish(self, weights: StreamedWeights) -> WeightFile:
+        return self._weights.publish(weights)
 
-    def discard(self, parcel: _Files) -> None:
-        shutil.rmtree(parcel.folder, ignore_errors=True)
+    def discard(self, parcel: WeightFile) -> None:
+        self._weights.discard(parcel)
 
     def close(self) -> None:
         self._remove()

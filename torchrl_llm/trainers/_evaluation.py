@@ -81,7 +81,8 @@ class Evaluation:
         if "accuracy" in found:
             interval = f"95% interval {found['accuracy_low']:.1%} to {found['accuracy_high']:.1%}"
             score = f"accuracy {found['accuracy']:.1%} ({interval})"
-        yield f"{title}: {score} on {found['prompts']} held-out prompts, {found['truncated_share']:.0%} cut off"
+        cut_off = f"{found['truncated_share']:.0%} cut off"
+        yield f"{title}: {score} on {found['prompts']} held-out prompts, {cut_off}"
         if passes := [f"{name} {value:.1%}" for name, value in found.items() if name.startswith("pass@")]:
             yield f"  sampled:  {', '.join(passes)}"
         if "saw_answer" in found:
