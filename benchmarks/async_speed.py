@@ -35,6 +35,7 @@ def seconds_a_step(mode: str, wait: float, steps: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "reward.py").write_text(REWARD.format(seconds=wait / EPISODES))
         settings = [f"reward={folder}/reward.py:noise", f"run.dir={folder}/run", "train.lr=1e-9"]
+        settings += ["scoring.workers=1"]  # Async mode must not gain by waiting in parallel.
         settings += [
             f"train.steps={SKIPPED_FIRST + steps + SKIPPED_LAST}",
             "eval.every=0",

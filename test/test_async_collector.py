@@ -24,8 +24,11 @@ from torchrl_llm import (
     MCAdvantage,
     Reward,
     SyncLLMCollector,
+    Tools,
     TransformersPolicy,
 )
+from torchrl_llm.collectors._lanes import Lanes
+from torchrl_llm.collectors._messages import Ticket
 
 
 @pytest.fixture
@@ -178,17 +181,20 @@ def test_start_feeds_a_buffer_within_the_bound_and_makes_up_for_dropped_groups(m
     with pytest.raises(RuntimeError, match=r"after start\(\)"):
         collector.wait()
     collector.start()
-    trained = 0
-    for version in range(5):
+    for version in range(8):
         collector.wait()
-        wait_until(lambda: collector._fed_until == version + 2)  # noqa: B023
-        rows = buffer[:]
-        assert len(rows) - trained >= 4
-        assert rows[trained:]["policy_version"].min() >= version - 1
-        trained = len(rows)
-        time.sleep(0.1)
-        assert len(buffer) == trained
-        collector.update_policy_weights_()
+        wait_until(lambda: collector._feeder.has_fed(version + 1))  # noqa: B023
+        time.sleep(0.05)
+        assert len(buffer) == 4 * (version + 2)
+        assert buffer[4 * version : 4 * version + 4]["policy_version"].min() >= version - 1
+        with collector.pause():
+            collector.update_policy_weights_()
+            time.sleep(0.1)
+            waiting = {ticket[0] for ticket in collector.state_dict()["tickets"]}
+            known = waiting | set(prompts_of(buffer[:]))
+            assert len(buffer) == 4 * (version + 2)
+            assert known >= {prompt for prompt in range(max(known)) if prompt % 3}
+    assert collector.stats()["dropped_rows"] == 0
 
 
 def test_failing_and_overlong_prompts_are_replaced_until_all_fail(make, tokenizer, tmp_path):
@@ -247,26 +253,47 @@ def test_a_policy_that_raises_stops_the_run_with_its_traceback_and_never_ends_th
     batch = collector.next()
     assert (batch[0]["next", "messages"][-1]["content"], batch["policy_version"].tolist()) == ("a", [0] * 4)
     with pytest.raises(RuntimeError, match=r"(?s)the cause.*Traceback.*in policy"):
-        list(collector)
+        collector.next()
+    with pytest.raises(RuntimeError, match="the cause"):
+        collector.next()
 
 
 def test_a_worker_that_cannot_start_or_take_the_weights_is_not_tried_again(make, tokenizer):
     broken = AsyncLLMCollector(make_env(tokenizer), policy_factory=lambda: Path("/no/such/file").read_text())
-    misfit = make(model=tiny_model(hidden_size=16))
-    for collector, cause in [(broken, "No such file"), (misfit, "has the shape")]:
+    misfit = make(model=torch.compile(tiny_model(hidden_size=16)))
+    unfed = AsyncLLMCollector(make_env(tokenizer), policy_factory=lambda: torch.nn.Linear(1, 1))
+    unfed.update_policy_weights_()
+    for collector, cause in [(broken, "No such file"), (misfit, "has the shape"), (unfed, "give model=")]:
         with pytest.raises(RuntimeError, match=f"worker 0 failed: .*{cause}"):
             collector.next()
         assert collector.stats()["worker_restarts"] == 0
 
 
-def test_a_scorer_that_uses_signals_gives_the_scores_of_a_sync_run(make, tokenizer):
-    def with_alarm(tokens):
+def test_a_scorer_can_use_signals_and_a_slow_one_holds_up_no_other_group(make, tokenizer, tmp_path):
+    def with_signal(tokens, prompt):
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)
-        return first_token(tokens)
+        while prompt == "0" and not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return tokens[0] / 260
 
-    batch = make(numbered_env(tokenizer, Reward(with_alarm))).next()
+    collector = make(numbered_env(tokenizer, Reward(with_signal)))
+    batch = collector.next()
+    (tmp_path / "go").touch()
+    assert 0 not in prompts_of(batch)
     expected = [first_token(one["tokens", "response"].tolist()) for one in batch]
     assert batch["next", "reward"].flatten().tolist() == pytest.approx(expected)
+
+
+def test_groups_share_the_object_behind_a_tool_and_have_their_own_state(tokenizer):
+    class Index:
+        def search(self, query: str):
+            return query
+
+    index = Index()
+    lanes = Lanes(numbered_env(tokenizer, Tools(index.search), partner(print)))
+    with lanes.lane(Ticket(0, 0)) as first, lanes.lane(Ticket(1, 9)) as second:
+        assert all(lane.transform[0]._functions["search"].__self__ is index for lane in (first, second))
+        assert first.transform[1]._partners is not second.transform[1]._partners
 
 
 def test_the_learner_leaves_cores_to_a_computing_worker_and_takes_them_back(make, model, monkeypatch):

@@ -60,7 +60,9 @@ def test_a_recipe_a_run_and_a_checkpoint_give_what_the_run_measured(
 ):
     run(f"{options} train.steps=4 train.lr=3e-2 eval.every=2 checkpoint.every=2 eval.samples=8")
     lines = [line for line in metrics(tmp_path / "run") if "eval/reward" in line]
-    recipe = [argument for argument in arguments() if not argument.startswith(("train.", "run."))]
+    recipe = [
+        argument for argument in arguments() if not argument.startswith(("train.", "run.", "rollout.g"))
+    ]
     sources = [recipe, [tmp_path / "run/checkpoints/step-000002"], [tmp_path / "run"]]
     for line, source in zip(lines, sources, strict=True):
         found = measure(*source)
@@ -73,6 +75,8 @@ def test_a_checkpoint_is_exported_as_a_plain_model(run, tmp_path):
     run("lora.enabled=true train.steps=3 checkpoint.every=2")
     command = ["export", str(tmp_path / "run/checkpoints/step-000002"), str(tmp_path / "out")]
     assert (main(command), main(command)) == (0, 1)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "adapter"), "lora.export=adapter"]) == 0
+    assert (tmp_path / "adapter/adapter_config.json").exists()
     assert same_weights(tmp_path / "out", tmp_path / "short/model")
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out") and AutoTokenizer.from_pretrained(
         tmp_path / "out"

@@ -12,6 +12,7 @@ from runs import has_ended, wait_until
 from torchrl.data import RayReplayBuffer
 
 from torchrl_llm import MCAdvantage, RayLLMCollector, SSRReplayBuffer, TransformersPolicy, start_ray
+from torchrl_llm.collectors import _ray_start
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -76,3 +77,15 @@ def test_the_command_learns_on_two_actors(cluster, run):
 def test_options_of_local_workers_are_refused(model, tokenizer):
     with pytest.raises(TypeError, match="remote_config"):
         RayLLMCollector(make_env(tokenizer), lambda batch: batch, gpus=["0"])
+
+
+def test_a_cluster_that_collectors_started_ends_with_the_last_of_them(monkeypatch):
+    ended = []
+    monkeypatch.setattr(_ray_start, "start_ray", lambda address, answers=[False, True, False]: answers.pop())
+    monkeypatch.setattr(ray, "shutdown", lambda: ended.append(True))
+    of_user, first, second = (_ray_start.Lease(None) for _ in range(3))
+    of_user.release()
+    first.release()
+    assert not ended
+    second.release()
+    assert ended == [True]

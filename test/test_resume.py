@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, tiny_model
-from runs import finish, metrics, same_weights, start, step_lines, without_times
+from runs import finish, metrics, same_weights, start, step_lines, wait_for_step, without_times
 
 from torchrl_llm.cli import main
 from torchrl_llm.data._plain_files import read_plain, write_plain
@@ -238,6 +238,31 @@ def test_two_processes_cannot_write_to_one_run(run, tmp_path):
     holder = RunFolder(load_run(tmp_path / "run"))
     assert "another process is writing" in finish(start("resume", tmp_path / "run"), 1)
     holder.close()
+
+
+def test_a_model_that_is_newer_than_the_last_checkpoint_is_set_aside(run, resume, tmp_path):
+    run()
+    resume("checkpoint.every=0 train.steps=5")
+    shutil.copytree(tmp_path / "run/model", tmp_path / "newer")
+    resume("train.steps=4")
+    assert same_weights(tmp_path / "run/model-step-5.1", tmp_path / "newer")
+
+
+def test_a_signal_that_a_reward_swallows_still_stops_the_run(run, tmp_path):
+    source = "import signal\ndef deaf():\n"
+    source += " try: signal.raise_signal(signal.SIGTERM)\n except BaseException: return 0"
+    (tmp_path / "rewards.py").write_text(source)
+    with pytest.raises(SystemExit):
+        run("eval.every=0", reward="deaf")
+    assert checkpoints(tmp_path / "run") == ["1"]
+
+
+def test_a_run_whose_output_is_no_longer_read_is_saved_whole(arguments, tmp_path):
+    process = start("train", *arguments("train.steps=5000"))
+    wait_for_step(tmp_path / "run", 2)
+    process.stdout.close()
+    process.wait(60)
+    assert all((tmp_path / "run" / name).exists() for name in ("checkpoints", "model", "report.html"))
 
 
 def test_run_resume_starts_or_continues_and_never_replaces_a_model_by_starting_over(run, resume, tmp_path):

@@ -68,22 +68,18 @@ def _remove(folder: str) -> None:
 
 
 @functools.cache
-def _watcher(process: int) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", __file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        bufsize=0,
-        start_new_session=True,
-    )
+def _pipe_to_watcher(process: int) -> int:
+    theirs, ours = os.pipe()
+    command, nowhere = [sys.executable, "-I", "-S", __file__], subprocess.DEVNULL
+    watcher = subprocess.Popen(command, stdin=theirs, stdout=nowhere, stderr=nowhere, start_new_session=True)
+    watcher.returncode = 0  # It outlives this process, so nothing is to wait for it.
+    os.close(theirs)
+    return ours
 
 
 def _tell(name: int | str, listed: bool) -> None:
     with _lock, contextlib.suppress(BrokenPipeError):
-        pipe = _watcher(os.getpid()).stdin
-        assert pipe is not None
-        pipe.write(json.dumps([name, listed]).encode() + b"\n")
+        os.write(_pipe_to_watcher(os.getpid()), json.dumps([name, listed]).encode() + b"\n")
 
 
 def _watch() -> None:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import queue
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,8 +59,8 @@ class _Actor:
 
 
 class Actors:
-    def __init__(self, setup: Setup, options: Mapping[str, Any], ends_ray: bool) -> None:
-        self._setup, self._ends_ray = ray.put(setup), ends_ray
+    def __init__(self, setup: Setup, options: Mapping[str, Any], on_close: Callable[[], None]) -> None:
+        self._setup, self._on_close = ray.put(setup), on_close
         self._kind = ray.remote(_Actor).options(**options, max_concurrency=4)
 
     def launch(self, index: int) -> Link:
@@ -84,8 +84,7 @@ class Actors:
 
     def close(self) -> None:
         del self._setup
-        if self._ends_ray:
-            ray.shutdown()
+        self._on_close()
 
 
 def _check_connected() -> None:

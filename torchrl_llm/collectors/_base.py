@@ -45,6 +45,13 @@ class GroupCollector(BaseCollector):
             raise TypeError("a collector without total_batches has no length")
         return self.total_batches
 
+    def next(self) -> TensorDictBase | None:
+        try:
+            return super().next()
+        except BaseException:
+            self._iterator = None  # Its end would otherwise be taken for the end of the data.
+            raise
+
     def iterator(self) -> Iterator[TensorDictBase | None]:
         for batch in self._batches():
             if self.replay_buffer is None:

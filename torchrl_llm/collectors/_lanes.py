@@ -2,12 +2,13 @@
 
 import copy
 import queue
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchrl.envs import EnvBase, TransformedEnv
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import nn
+from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 from ..envs._transform import transforms_of
 from ..envs.kl_reward import KLReward
@@ -43,12 +44,11 @@ class Lanes:
         self._all: list[EnvBase] = []
         judges = [reward._judge for reward in transforms_of(env, Reward)]
         for judge in judges:
-            judge.use_processes()
+            judge.serve_threads()
         base = layers_of(env)[-1]
         references = [one._reference for one in transforms_of(env, KLReward)]
-        held = [value for one in transforms_of(env, object) for value in (one, *vars(one).values())]
-        large = [value for value in held if isinstance(value, PreTrainedModel | PreTrainedTokenizerBase)]
-        self._shared = [base.prompts, base.tokenizer, base.skipped_prompts, *judges, *references, *large]
+        called = [value for one in transforms_of(env, Transform) for value in _callables(one)]
+        self._shared = [base.prompts, base.tokenizer, base.skipped_prompts, *judges, *references, *called]
 
     @contextmanager
     def lane(self, ticket: Ticket) -> Iterator[EnvBase]:
@@ -75,3 +75,11 @@ class Lanes:
     def close(self) -> None:
         for env in (*self._all, self._env):
             env.close(raise_if_closed=False)
+
+
+def _callables(transform: Transform) -> Iterator[object]:
+    """Its functions, models and tokenizers. What is behind them may be large, or count on being one."""
+    for value in vars(transform).values():
+        for one in value.values() if isinstance(value, dict) else [value]:
+            if callable(one) and not isinstance(one, Transform | EnvBase | nn.ModuleList | weakref.ref):
+                yield one

@@ -21,8 +21,10 @@ class Ledger:
     """Every group from its ticket to its batch. It reckons with one batch for each version.
 
     Attributes:
+        version: the learner's.
         published: the version that a group begun now is sampled with, or an older one.
         due: the version that the next batch is for.
+        next_groups: the size of the next batch, which is smaller if it tops one up.
         wanted: how many more batches will be asked for, if that is known.
     """
 
@@ -34,9 +36,15 @@ class Ledger:
         self.restart(0, [])
 
     def restart(self, version: int, tickets: list[Ticket]) -> None:
-        self.published = self.due = version
+        self.version = self.published = self.due = version
+        self.next_groups = self._batch_groups
         self._unsent = deque(tickets)
         self._entries: dict[int, _Entry] = {}
+
+    def raise_version(self) -> None:
+        self.version += 1
+        if self.due < self.version:
+            self.due, self.next_groups = self.version, self._batch_groups
 
     def __contains__(self, number: int) -> bool:
         return number in self._entries
@@ -58,7 +66,7 @@ class Ledger:
         batches = self.published + self._max_staleness - self.due + 1
         if self.wanted is not None:
             batches = min(batches, self.wanted)
-        return len(self._entries) < batches * self._batch_groups
+        return len(self._entries) < (batches - 1) * self._batch_groups + self.next_groups
 
     def issue(self, number: int) -> Ticket:
         if self._unsent:
@@ -89,10 +97,10 @@ class Ledger:
                 self.dropped_rows += len(entry.rows)
                 self.send_again(self.withdraw(number))
         by_deadline = sorted(self._entries, key=lambda number: self._entries[number].deadline)
-        chosen = [number for number in by_deadline if self._entries[number].rows][: self._batch_groups]
-        if len(chosen) < self._batch_groups or not self._spares_the_rest(chosen, by_deadline):
+        chosen = [number for number in by_deadline if self._entries[number].rows][: self.next_groups]
+        if len(chosen) < self.next_groups or not self._spares_the_rest(chosen, by_deadline):
             return None
-        self.due += 1
+        self.due, self.next_groups = self.due + 1, self._batch_groups
         self.wanted = self.wanted and self.wanted - 1
         return [row for number in sorted(chosen) for row in self._entries.pop(number).rows or []]
 

@@ -43,6 +43,7 @@ class Pool:
         self.changed = threading.Condition()
         self.members: dict[int, Member] = {}
         self.error: str | None = None
+        self.is_closed = False
         self.warnings: list[str] = []
         self.restarts, self.idle_seconds, self._reckoned = 0, 0.0, time.monotonic()
         self._loads: list[Load] = []
@@ -167,6 +168,7 @@ class Pool:
 
     def close(self) -> None:
         with self.changed:
+            self.is_closed = True
             self.stop("the collector has been shut down")
             members, self.members, self._loads = self.members, {}, []
         for member in members.values():

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from .._lifeline import child_environment, is_of_torchrun, scratch_folder
 
@@ -56,6 +56,25 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     with _environment({**child_environment(), **kept, **_QUIET, "HOME": str(home)}):
         ray.init(address="local", include_dashboard=False, **{"logging_level": "WARNING", **options})
     return True
+
+
+class Lease:
+    """A connection that collectors made ends with the last of them. One that the user made stays."""
+
+    _holders: ClassVar[set["Lease"]] = set()
+
+    def __init__(self, address: str | None, **options: Any) -> None:
+        self.is_new = start_ray(address, **options)
+        if self.is_new:
+            self._holders.clear()
+        if self.is_new or self._holders:
+            self._holders.add(self)
+
+    def release(self) -> None:
+        if self in self._holders:
+            self._holders.remove(self)
+            if not self._holders:
+                import_ray().shutdown()
 
 
 @contextmanager

@@ -117,14 +117,18 @@ class Sampler:
         elif isinstance(item, UseThreads):
             torch.set_num_threads(item.count)
         elif isinstance(item, Load):
-            self._load(item.parcel)
+            self._load(item.parcel, item.version)
             self._version = item.version
             self._send(Loaded(item.number))
 
-    def _load(self, parcel: Any) -> None:
-        if parcel is None:
-            return
+    def _load(self, parcel: Any, version: int) -> None:
         target = self._policy.model if isinstance(self._policy, BasePolicy) else self._policy
+        if parcel is None:
+            if version and isinstance(target, torch.nn.Module) and list(target.parameters()):
+                raise WeightsRefused(
+                    "a new version came without weights: with policy_factory, give model= too"
+                )
+            return
         if not isinstance(target, torch.nn.Module):
             raise WeightsRefused("the policy is not a module, so it cannot take weights")
         try:

@@ -1,12 +1,11 @@
 """Collects in other processes, while the learner trains."""
 
 import functools
-import threading
 import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -27,11 +26,10 @@ from ._base import GroupCollector, layers_of
 from ._cores import Cores
 from ._dispatcher import Dispatcher
 from ._episodes import Policy
+from ._feeder import Feeder
 from ._hosts import Host
 from ._messages import Setup, Ticket
 from ._processes import Processes
-
-_MOST_EMPTY_WRITES = 40
 
 
 class AsyncLLMCollector(GroupCollector):
@@ -93,10 +91,9 @@ class AsyncLLMCollector(GroupCollector):
         if gpus and (isinstance(gpus, str) or len(gpus) != num_workers):
             raise ValueError(f"gpus must be a list with one entry for each of the {num_workers} workers")
         self.max_staleness, self.update_every, self.num_workers = max_staleness, update_every, num_workers
-        self._weights: Any = model or _module_of(policy)
-        self._model, self._version, self._waited = self._weights, 0, 0.0
-        self._feeder: threading.Thread | None = None
-        self._fed_until = 0
+        self._weights: Any = _module_of(policy) if model is None else model
+        self._model, self._waited = self._weights, 0.0
+        self._feeder: Feeder | None = None
 
         self._cores = Cores(num_workers, threads, self._workers_are_local)
         setup = Setup(
@@ -115,23 +112,23 @@ class AsyncLLMCollector(GroupCollector):
 
     @property
     def policy_version(self) -> int:
-        return self._version
+        return self._ledger.version
 
     def _publish(self) -> None:
         self._cores.follow(self._weights)
         parcel = None if self._weights is None else self._host.publish(streamed(self._weights))
         with self._pool.changed:
-            self._dispatcher.publish(self._version, parcel)
+            self._dispatcher.publish(self.policy_version, parcel)
 
     def _update(self, weights: Any) -> None:
+        weights = weights.model if isinstance(weights, BasePolicy) else weights
         with self._pool.changed:
             self._dispatcher.check()
-        self._weights = self._model if weights is None else _module_of(weights) or weights
-        self._version += 1
-        if self._dispatcher.is_open and self._version % self.update_every == 0:
+            self._weights = self._model if weights is None else weights
+            self._ledger.raise_version()
+        if self._dispatcher.is_open and self.policy_version % self.update_every == 0:
             self._publish()
         with self._pool.changed:
-            self._ledger.due = max(self._ledger.due, self._version)
             self._dispatcher.dispatch()
             self._pool.changed.notify_all()
 
@@ -139,7 +136,9 @@ class AsyncLLMCollector(GroupCollector):
     def _waiting(self, for_current_weights: bool = False) -> Iterator[None]:
         with self._pool.changed:
             self._dispatcher.check()
-        if not self._dispatcher.is_open or (for_current_weights and self._ledger.published != self._version):
+        if not self._dispatcher.is_open or (
+            for_current_weights and self._ledger.published != self.policy_version
+        ):
             self._publish()
         with self._pool.changed:
             self._pool.use_threads(self._cores.each_when_alone)
@@ -154,11 +153,10 @@ class AsyncLLMCollector(GroupCollector):
 
     def _rows(self) -> list[TensorDictBase]:
         if self._feeder is not None:
-            with self._pool.changed:
-                return self._dispatcher.wait_for(self._ledger.take)
+            return self._feeder.take()
         began = time.monotonic()
         with self._waiting():
-            self._ledger.due = self._version
+            self._ledger.due = self.policy_version
             if self._ledger.wanted == 0:
                 self._ledger.wanted = 1
             rows = self._dispatcher.wait_for(self._ledger.take)
@@ -173,52 +171,32 @@ class AsyncLLMCollector(GroupCollector):
     def start(self) -> None:
         """Write batches to `replay_buffer` in the background, up to `max_staleness` versions ahead.
 
-        No row is trained too old if each version trains on at least one batch, the oldest first.
+        No row is trained too old if each version trains on at least a batch's groups, the oldest first.
         """
         if self.replay_buffer is None:
             raise RuntimeError("start() feeds a buffer: make the collector with replay_buffer=")
         if self._feeder is None:
             with self._waiting():
-                self._ledger.due = self._fed_until = self._version
-            self._feeder = threading.Thread(target=self._feed, daemon=True)
+                self._ledger.due = self.policy_version
+            self._feeder = Feeder(self._dispatcher, self._batches(), self.replay_buffer)
             self._feeder.start()
 
-    def _feed(self) -> None:
-        assert self.replay_buffer is not None
-        stored, empty_writes = 0.0, 0
-        try:
-            for batch in self._batches():
-                slots = self.replay_buffer.extend(batch)
-                share = (0 if slots is None else len(slots)) / len(batch)
-                stored, empty_writes = stored + share, 0 if share else empty_writes + 1
-                if empty_writes == _MOST_EMPTY_WRITES:
-                    raise RuntimeError(f"the buffer has dropped every row of {empty_writes} batches in a row")
-                with self._pool.changed:
-                    if stored >= 1:
-                        stored, self._fed_until = 0, self._ledger.due
-                    else:  # What the buffer dropped is made up for.
-                        self._ledger.due = max(self._ledger.due - 1, self._version)
-                    self._pool.changed.notify_all()
-        except Exception as error:
-            with self._pool.changed:
-                self._pool.stop(f"{type(error).__name__}: {error}")
-            if self._close.alive:
-                raise  # A learner that only watches the buffer still gets to see this.
-        finally:
-            with self._pool.changed:
-                self._fed_until = -1
-                self._pool.changed.notify_all()
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Write nothing to the buffer meanwhile, as saving its state with this one's requires."""
+        with nullcontext() if self._feeder is None else self._feeder.paused():
+            yield
 
     def wait(self) -> None:
         """After `start()`, wait until the buffer has had the current version's batch, or the last one.
 
         It raises if the workers have stopped.
         """
-        if self._feeder is None:
+        if (feeder := self._feeder) is None:
             raise RuntimeError("wait() comes after start()")
         began = time.monotonic()
         with self._waiting():
-            self._dispatcher.wait_for(lambda: not 0 <= self._fed_until <= self._version or None)
+            self._dispatcher.wait_for(lambda: feeder.has_fed(self.policy_version) or None)
         self._waited += time.monotonic() - began
 
     def variant(self, *, temperature: float, max_new_tokens: int | None = None, seed: int = 0) -> Policy:
@@ -255,9 +233,9 @@ class AsyncLLMCollector(GroupCollector):
 
     def state_dict(self) -> OrderedDict[str, Any]:
         """The place in the prompts, and the groups that no batch has had yet, which are sampled again."""
-        with self._pool.changed:
+        with self.pause(), self._pool.changed:
             tickets = [astuple(ticket) for ticket in self._ledger.tickets()]
-            own = {"version": self._version, "seed": self._dispatcher.seed, "tickets": tickets}
+            own = {"version": self.policy_version, "seed": self._dispatcher.seed, "tickets": tickets}
             return OrderedDict(super().state_dict(), **own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -266,13 +244,13 @@ class AsyncLLMCollector(GroupCollector):
         with self._pool.changed:
             self._begin_again([], None)
             super().load_state_dict(state_dict)
-            self._version = state_dict["version"]
+            self._ledger.version = state_dict["version"]
             self._begin_again([Ticket(*ticket) for ticket in state_dict["tickets"]], state_dict["seed"])
 
     def _begin_again(self, tickets: list[Ticket], seed: int | None) -> None:
         if self._feeder is not None:
             raise RuntimeError("a seed or a state has to be set before start()")
-        self._ledger.restart(self._version, tickets)
+        self._ledger.restart(self.policy_version, tickets)
         self._ledger.wanted = self.total_batches and max(0, self.total_batches - self._iter - 1)
         self._dispatcher.is_open, self._dispatcher.seed = False, seed
 

@@ -13,15 +13,15 @@ from .._checks import check_count
 from ._episodes import Policy
 from ._hosts import Host
 from ._messages import Setup
-from ._ray_start import import_ray, start_ray
+from ._ray_start import Lease, import_ray
 from .asynchronous import AsyncLLMCollector
 
 
 class RayLLMCollector(AsyncLLMCollector):
     """An `AsyncLLMCollector` whose workers are Ray actors. Each version's weights are stored once for all.
 
-    It uses the cluster that this process is connected to. Without one it calls `start_ray`, and disconnects
-    at `shutdown`. `replay_buffer` may be one of TorchRL's `RayReplayBuffer`s.
+    It uses the cluster that this process is connected to. Without one it calls `start_ray`, and the last such
+    collector to shut down disconnects. `replay_buffer` may be one of TorchRL's `RayReplayBuffer`s.
 
     Args:
         num_workers: how many actors there are.
@@ -58,12 +58,12 @@ class RayLLMCollector(AsyncLLMCollector):
         needed = {name: each * self.num_workers for name, each in needed.items()}
         # Ray's CPUs are only a count, so more workers than cores can share a laptop.
         local = {"num_cpus": max(os.cpu_count() or 1, math.ceil(needed["CPU"]))}
-        started = start_ray(self._address, **(local if self._workers_are_local else {}))
+        lease = Lease(self._address, **(local if self._workers_are_local else {}))
         for name, amount in needed.items():
             if amount > (present := self._ray.cluster_resources().get(name, 0)):
                 problem = f"the workers need {amount:g} {name}s, but the Ray cluster has {present:g}"
-                if started and self._workers_are_local:
-                    self._ray.shutdown()
+                if lease.is_new and self._workers_are_local:
+                    lease.release()
                     raise ValueError(problem)
                 warnings.warn(f"{problem}: some will not start unless it grows", stacklevel=2)
-        return Actors(setup, self._resources, ends_ray=started)
+        return Actors(setup, self._resources, lease.release)

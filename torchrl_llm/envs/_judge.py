@@ -21,6 +21,7 @@ from ._scorers import Outcome, Sample, Scorer
 _FAILED_SAMPLES = 16
 _FAILED_GROUPS_AT_START = 2
 _FAILED_GROUPS_LATER = 16
+_MOST_PROCESSES = 8
 
 
 class ScoringStopped(RuntimeError):
@@ -60,7 +61,7 @@ class Judge:
         weights: Mapping[str, float] | None = None,
         length_penalty: Sequence[int] | None = None,
         timeout: float | None = None,
-        workers: int = 1,
+        workers: int | None = None,
     ) -> None:
         functions = named_functions(reward, "reward")
         if unknown := set(weights or {}) - set(functions):
@@ -85,22 +86,25 @@ class Judge:
                 raise ValueError("a reward function cannot be named length_penalty beside that option")
         self._length_penalty = length_penalty
 
-        check_count("workers", workers)
+        check_count("workers", workers, optional=True)
         if timeout is not None:
             check_number("timeout", timeout, above=0)
-        elif workers > 1:
+        elif workers is not None and workers > 1:
             raise ValueError("workers needs a timeout: without one, the functions run in this process")
-        self._timeout, self._workers = timeout, workers
+        self._timeout, self._workers, self._is_fixed = timeout, workers or 1, workers is not None
         self._processes: ScorerProcesses | None = None
         if timeout is not None:
-            self.use_processes()
+            self._use_processes(self._workers)
         self._records = [_Record() for _ in self._scorers]
         self.failures = 0
 
-    def use_processes(self) -> None:
-        """For callers outside the main thread, where a function that uses signals would fail."""
+    def serve_threads(self) -> None:
+        """Outside the main thread a function cannot use signals, and a slow call must hold up no other."""
+        self._use_processes(self._workers if self._is_fixed else _MOST_PROCESSES)
+
+    def _use_processes(self, most: int) -> None:
         plain = {index: scorer for index, scorer in enumerate(self._scorers) if not scorer.is_async}
-        self._processes = self._processes or ScorerProcesses(plain, self._timeout, self._workers)
+        self._processes = ScorerProcesses(plain, self._timeout, self._workers, most)
 
     @property
     def part_names(self) -> list[str]:

@@ -5,6 +5,8 @@ gives each function a main thread, where signal timeouts work.
 """
 
 import faulthandler
+import functools
+import math
 import os
 import pickle
 import subprocess
@@ -12,6 +14,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -21,21 +24,28 @@ import cloudpickle
 from .._lifeline import child_environment, end_group, kill_group, start_group
 from ._scorers import Outcome, Sample, Scorer
 
+_SLOW_SECONDS = 1.0
+
 
 class ScorerProcesses:
-    """Processes start at their first sample, and again after they were ended."""
+    """Processes start at their first sample, and again after they were ended.
 
-    def __init__(self, scorers: Mapping[int, Scorer], timeout: float | None, count: int) -> None:
-        self._arguments = scorers, timeout, count
+    A caller uses `count` at once. More are added, up to `most`, for callers that slow calls are holding up.
+    """
+
+    def __init__(self, scorers: Mapping[int, Scorer], timeout: float | None, count: int, most: int) -> None:
+        self._arguments = scorers, timeout, count, most
         try:
             payload = cloudpickle.dumps(scorers)
         except Exception as error:
             raise ValueError(
                 f"with a timeout, rewards run in other processes, but these cannot be sent there: {error}"
             ) from error
-        self._workers = [_Worker(payload, timeout) for _ in range(count)]
+        self._count, self._most, self._make_worker = count, most, functools.partial(_Worker, payload, timeout)
+        self._workers = [self._make_worker() for _ in range(count)]
         self._idle = list(self._workers)
         self._in_line: set[tuple[float, int, int]] = set()
+        self._running: Counter[int] = Counter()  # By the caller's thread.
         self._changed = threading.Condition()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -48,7 +58,7 @@ class ScorerProcesses:
         places = [(asked_at, threading.get_ident(), index) for index in range(len(calls))]
         with self._changed:
             self._in_line.update(places)
-        threads = ThreadPoolExecutor(len(self._workers))
+        threads = ThreadPoolExecutor(self._count)
         futures = [threads.submit(self._score, scorer, *call) for call in zip(calls, places, strict=True)]
         try:
             for future in futures:
@@ -64,19 +74,29 @@ class ScorerProcesses:
 
     def _score(self, scorer: int, samples: list[Sample], place: tuple[float, int, int]) -> Outcome:
         with self._changed:
-            while place in self._in_line and not (self._idle and place == min(self._in_line)):
-                self._changed.wait()
+            while place in self._in_line and not self._can_begin(place):
+                self._changed.wait(_SLOW_SECONDS)
             if place not in self._in_line:
                 return "scoring was cancelled"
             self._in_line.remove(place)
+            self._running[place[1]] += 1
             worker = self._idle.pop()
             self._changed.notify_all()
         try:
             return worker.score(scorer, samples)
         finally:
             with self._changed:
+                self._running -= Counter([place[1]])
                 self._idle.append(worker)
                 self._changed.notify_all()
+
+    def _can_begin(self, place: tuple[float, int, int]) -> bool:
+        if place != min(one for one in self._in_line if self._running[one[1]] < self._count):
+            return False
+        if not self._idle and len(self._workers) < self._most and all(one.is_slow for one in self._workers):
+            self._workers.append(self._make_worker())
+            self._idle.append(self._workers[-1])
+        return bool(self._idle)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -87,10 +107,15 @@ class _Worker:
     def __init__(self, payload: bytes, timeout: float | None) -> None:
         self._payload, self._timeout = payload, timeout
         self._process: subprocess.Popen[bytes] | None = None
+        self._busy_since = math.inf
+
+    @property
+    def is_slow(self) -> bool:
+        return time.monotonic() - self._busy_since > _SLOW_SECONDS
 
     def score(self, scorer: int, samples: list[Sample]) -> Outcome:
         process = self._process or self._start()
-        began = time.monotonic()
+        began = self._busy_since = time.monotonic()
         # The process ends itself when it is late, but a child of its own could keep the pipe open.
         backstop = threading.Timer((self._timeout or 0) + 1, kill_group, [process])
         if self._timeout is not None:
@@ -98,6 +123,7 @@ class _Worker:
         try:
             outcome = _exchange(process, (scorer, samples))
         finally:
+            self._busy_since = math.inf
             backstop.cancel()
         if outcome is not None:
             return outcome

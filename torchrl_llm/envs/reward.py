@@ -32,7 +32,8 @@ class Reward(LLMTransform):
         length_penalty: `(start, end)` adds DAPO's soft penalty, as the part `length_penalty`: 0 for an
             episode of up to `start` sampled tokens, falling evenly to -1 at `end`.
         timeout: seconds for one call. With it, sync functions run in other processes.
-        workers: how many of those processes there are. Async functions run at once in this one.
+        workers: how many of those processes there are. By default one, and in an async collector's worker up
+            to 8 when calls are slow. Async functions run at once in this process.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Reward(LLMTransform):
         weights: Mapping[str, float] | None = None,
         length_penalty: Sequence[int] | None = None,
         timeout: float | None = None,
-        workers: int = 1,
+        workers: int | None = None,
     ) -> None:
         super().__init__()
         self._judge = Judge(

@@ -89,6 +89,8 @@ def _check_keys(arguments: list[str], source: Path | None) -> None:
             "ray",
         ):
             raise ValueError(f"{key} has no effect outside training")
+        if key in ("rollout.temperature", "rollout.prompts", "rollout.group_size"):
+            raise ValueError(f"{key} is for training: set eval.temperature, eval.prompts or eval.samples")
         if key == "model.name" and source is not None and source == run_of(source):
             raise ValueError(
                 "a run has its own model: give model.name with a recipe, or with a checkpoint as its base"

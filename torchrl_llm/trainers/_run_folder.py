@@ -9,6 +9,7 @@ import secrets
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -93,6 +94,17 @@ class RunFolder:
         self.record["fingerprints"] |= {key: value for key, value in fingerprints.items() if value}
         if not self.is_new:
             self.record["resumes"].append({"step": step, "changes": self._changes})
+        if (newer := self.record.get("model_step") or 0) > step and (self.path / "model").exists():
+            aside = next(
+                path
+                for n in itertools.count(1)
+                if not (path := self.path / f"model-step-{newer}.{n}").exists()
+            )
+            (self.path / "model").rename(aside)
+            self.record["model_step"] = None
+            warnings.warn(
+                f"the run goes back to step {step}, so its model of step {newer} is now {aside}", stacklevel=2
+            )
         self._write_record()
         config = replace(self._config, run=replace(self._config.run, resume=False))
         write_whole(self.path / "config.yaml", config_text(config))

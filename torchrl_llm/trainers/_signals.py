@@ -17,7 +17,7 @@ class Interruptions:
     """
 
     def __init__(self) -> None:
-        self.is_aborted = self._is_held = self._is_raised = False
+        self.is_aborted = self._is_held = False
         self._received: int | None = None
         self._handlers: dict[int, Any] = {}
 
@@ -43,8 +43,7 @@ class Interruptions:
 
     def release(self) -> None:
         self._is_held = False
-        if self._received is not None and not self._is_raised:
-            self._is_raised = True
+        if self._received is not None:  # Each time, since a user's bare `except` may have swallowed it.
             raise KeyboardInterrupt if self._received == signal.SIGINT else SystemExit(128 + self._received)
 
     @contextmanager

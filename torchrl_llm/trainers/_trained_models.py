@@ -41,7 +41,7 @@ def evaluate_model(config: Config, source: Path | None) -> tuple[str, Evaluation
 
 
 def export_model(config: Config, source: Path, output: Path) -> str:
-    name, model, tokenizer = _load_trained(config, source)
+    name, model, tokenizer = _load_trained(config, source, as_adapter=config.lora.export == "adapter")
     output.mkdir(parents=True, exist_ok=True)
     save_model(config, model, output)
     tokenizer.save_pretrained(output)
@@ -60,17 +60,17 @@ def _warn_of_trained_prompts(prompts: Any, run: Path) -> None:
         )
 
 
-def _load_trained(config: Config, source: Path) -> tuple[str, Any, Any]:
+def _load_trained(config: Config, source: Path, as_adapter: bool = False) -> tuple[str, Any, Any]:
     """Of a run, the newest weights."""
     if source == run_of(source):
         checkpoints, saved = Checkpoints(source), source / "model"
         is_newest = saved.exists() and (read_record(source)["model_step"] or 0) >= max(
             checkpoints.steps(), default=0
         )
-        if is_newest:
+        if is_newest and (not as_adapter or (saved / "adapter_config.json").exists()):
             return str(saved), *_load_saved(config, saved)
         if (step := checkpoints.newest_whole()) is None:
-            raise FileNotFoundError(f"the run {source} has neither a model nor a checkpoint yet")
+            raise FileNotFoundError(f"the run {source} has no checkpoint, and no model/ that would serve")
         source = checkpoints.path(step)
     else:
         verify(source)

@@ -73,7 +73,7 @@ class RethinkConfig:
 class ScoringConfig:
     weights: dict[str, float] = field(default_factory=dict)
     timeout: float | None = 60.0
-    workers: int = 1
+    workers: int | None = None
     length_penalty: list[int] | None = None
     kl_coeff: float = 0.0
 

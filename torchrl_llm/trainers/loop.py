@@ -170,18 +170,22 @@ def _finish(
     display.doing("saving")
     savers: dict[str, Callable[[], Path | None]] = {}
     if learner.ranks.are_in_step and keeper.trained_steps:
-        # Weights that have diverged must not push a good checkpoint out.
-        savers |= {} if isinstance(error, FloatingPointError) else {"checkpoint": keeper.save}
-        savers["model"] = keeper.save_model
+        savers = {"checkpoint": keeper.save, "model": keeper.save_model}
+    if isinstance(error, FloatingPointError):  # Weights that have diverged must not push good ones out.
+        savers.pop("checkpoint", None)
+        savers = {} if (folder.path / "model").exists() else savers
     savers["report"] = lambda: write_report([folder.path], folder.path / "report.html")
+    news = []  # Told last, since Ctrl-C may have ended the reader of a pipe.
     for name, save in savers.items():
         try:
             if (path := save()) is not None and (name != "checkpoint" or error is not None):
-                display.say(f"The {name} is in {path}")
+                news.append(f"The {name} is in {path}")
         except (OSError, ValueError) as failure:
             if error is None:
                 raise
-            display.say(f"warning: the {name} was not saved: {failure}")
+            news.append(f"warning: the {name} was not saved: {failure}")
     if error is not None and Checkpoints(folder.path).steps() and not folder.record["script"]:
-        display.say(f"To continue: torchrl-llm resume {folder.path}")
+        news.append(f"To continue: torchrl-llm resume {folder.path}")
     display.doing("")
+    for line in news:
+        display.say(line)
