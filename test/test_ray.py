@@ -2,13 +2,14 @@
 
 import ipaddress
 import os
+import sys
 
 import psutil
 import pytest
 import ray
 from helpers import assert_sampler_is_exact, tiny_model
 from multi_turn import make_env
-from runs import has_ended, wait_until
+from runs import finish, has_ended, start, wait_for_step, wait_until
 from torchrl.data import RayReplayBuffer
 
 from torchrl_llm import MCAdvantage, RayLLMCollector, SSRReplayBuffer, TransformersPolicy, start_ray
@@ -89,3 +90,14 @@ def test_a_cluster_that_collectors_started_ends_with_the_last_of_them(monkeypatc
     assert not ended
     second.release()
     assert ended == [True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="processes are told apart through /proc")
+def test_a_killed_learner_leaves_nothing_of_its_cluster(arguments, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    process = start("train", *arguments("mode=async ray.enabled=true train.steps=9999 eval.every=0"))
+    wait_for_step(tmp_path / "run", 1)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    wait_until(lambda: all(map(has_ended, children)), 30)
+    assert len(children) > 5 and finish(process, -9)

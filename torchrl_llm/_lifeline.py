@@ -22,6 +22,9 @@ from typing import Any
 _OF_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _lock = threading.RLock()
 
+Name = int | tuple[int, str] | str
+"""A process group, a process with its start time, or a folder."""
+
 
 def is_of_torchrun(name: str) -> bool:
     return name in _OF_TORCHRUN or name.startswith("TORCHELASTIC_")
@@ -53,6 +56,20 @@ def end_group(process: subprocess.Popen[bytes]) -> None:
         pass
 
 
+def end_with_this_process(process: int) -> None:
+    """For one that another library started. It is known by its start time too, since ids are reused."""
+    if (started := _start_time(process)) is not None:
+        _tell((process, started), listed=True)
+
+
+def _start_time(process: int) -> str | None:
+    """None where there is no such process, or no /proc."""
+    try:
+        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+    except OSError:
+        return None
+
+
 def scratch_folder(owner: object, parent: str | Path | None) -> tuple[Path, Callable[[], None]]:
     """A new folder, and the function that removes it. It also goes with its owner."""
     if parent is not None:
@@ -77,7 +94,7 @@ def _pipe_to_watcher(process: int) -> int:
     return ours
 
 
-def _tell(name: int | str, listed: bool) -> None:
+def _tell(name: Name, listed: bool) -> None:
     with _lock, contextlib.suppress(BrokenPipeError):
         os.write(_pipe_to_watcher(os.getpid()), json.dumps([name, listed]).encode() + b"\n")
 
@@ -86,15 +103,17 @@ def _watch() -> None:
     # A job scheduler signals every process of a job, and this one has to be the last.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    names: set[int | str] = set()
+    names: set[Name] = set()
     for name, listed in map(json.loads, sys.stdin):
-        (names.add if listed else names.discard)(name)
+        (names.add if listed else names.discard)(tuple(name) if isinstance(name, list) else name)
     for name in sorted(names, key=lambda name: isinstance(name, str)):
-        if isinstance(name, str):
-            shutil.rmtree(name, ignore_errors=True)
-        else:
-            with contextlib.suppress(AttributeError, OSError):
+        with contextlib.suppress(AttributeError, OSError):
+            if isinstance(name, str):
+                shutil.rmtree(name, ignore_errors=True)
+            elif isinstance(name, int):
                 os.killpg(name, signal.SIGKILL)
+            elif _start_time(name[0]) == name[1]:
+                os.kill(name[0], signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
-from .._lifeline import child_environment, is_of_torchrun, scratch_folder
+from .._lifeline import child_environment, end_with_this_process, is_of_torchrun, scratch_folder
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _MOST_STORE_BYTES = 8 << 30
@@ -53,8 +53,14 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
         )
     # TorchRL imports Ray, which has by then read this from the environment.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    import psutil
+
+    earlier = set(psutil.Process().children(recursive=True))
     with _environment({**child_environment(), **kept, **_QUIET, "HOME": str(home)}):
         ray.init(address="local", include_dashboard=False, **{"logging_level": "WARNING", **options})
+    # Ray's agent outlives a driver that is killed.
+    for process in set(psutil.Process().children(recursive=True)) - earlier:
+        end_with_this_process(process.pid)
     return True
 
 

@@ -1,11 +1,15 @@
 """Shows a run's progress: a live bar in a terminal, and plain lines elsewhere."""
 
+import statistics
+from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 from types import TracebackType
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_STEPS_OF_ESTIMATE = 25
 
 
 def printable(text: str) -> str:
@@ -21,7 +25,7 @@ class Display:
         self._live = self._console.is_terminal and not self._console.is_dumb_terminal
         self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=steps)
-        self._training_seconds, self._timed_steps = 0.0, 0
+        self._recent_seconds: deque[float] = deque(maxlen=_STEPS_OF_ESTIMATE)
 
     def __enter__(self) -> "Display":
         if self._live:
@@ -40,9 +44,9 @@ class Display:
 
     def step(self, metrics: Mapping[str, float]) -> None:
         step = int(metrics["step"])
-        self._training_seconds += metrics["seconds"]
-        self._timed_steps += 1
-        left = timedelta(seconds=round(self._training_seconds / self._timed_steps * (self._steps - step)))
+        self._recent_seconds.append(metrics["seconds"])
+        # The median, since a first step also waits for workers to start.
+        left = timedelta(seconds=round(statistics.median(self._recent_seconds) * (self._steps - step)))
         status = f"reward {metrics['reward']:.2f}  {metrics['tokens_per_second']:.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status)
         if not self._live:
