@@ -10,7 +10,7 @@ from runs import finish, has_ended, metrics, start, step_lines, wait_for_step, w
 
 from torchrl_llm.cli import main
 from torchrl_llm.envs._schedule import Schedule
-from torchrl_llm.trainers import load_config
+from torchrl_llm.trainers import load_config, parts
 
 
 def test_the_script_learns_within_its_bound_with_replay_and_kl(arguments, tmp_path):
@@ -105,3 +105,10 @@ def test_a_run_whose_groups_are_all_dropped_stops_with_the_cause(run):
 def test_settings_that_cannot_work_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         load_config(changes.split())
+
+
+def test_a_worker_finds_a_model_that_was_named_from_another_folder(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(model_folder.parent)
+    options = parts.collector_options(load_config(["mode=async", f"model.name={model_folder.name}"]))
+    monkeypatch.chdir(tmp_path)
+    assert options["policy_factory"]().model.config.hidden_size == 32

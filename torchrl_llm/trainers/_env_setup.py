@@ -17,7 +17,7 @@ from ..envs.thinking import ThinkingTemplate
 from ..envs.tools import Tools
 from ..tasks.registry import get_task
 from ..tasks.task import Prompts
-from ._model_setup import load_for_sampler, reference_is_the_learner, samples_beside_learner
+from ._model_setup import for_workers, load_for_sampler, reference_is_the_learner, samples_beside_learner
 from ._scoring_setup import answer_format, reward_options
 from .config import Config
 
@@ -65,7 +65,7 @@ def make_transforms(
             size, tokens = config.train.micro_batch_size, config.train.micro_batch_tokens
         is_at_hand = reference is not None and samples_beside_learner(config)
         load = functools.partial(
-            load_for_sampler, config, "model.reference_device", config.model.reference_device
+            load_for_sampler, for_workers(config), "model.reference_device", config.model.reference_device
         )
         transforms.append(
             KLReward(

@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -156,6 +157,13 @@ def make_reference(config: Config, model: nn.Module) -> nn.Module | None:
 def samples_beside_learner(config: Config) -> bool:
     """Whether the env and the policy can use the learner's own models."""
     return config.mode == "sync" and rank_count() == 1
+
+
+def for_workers(config: Config) -> Config:
+    """Those of a Ray cluster start in another folder."""
+    if not Path(config.model.name).is_dir():
+        return config
+    return replace(config, model=replace(config.model, name=str(Path(config.model.name).resolve())))
 
 
 def load_for_sampler(config: Config, key: str, device: str | None) -> Any:

@@ -22,9 +22,9 @@ from ..tasks.task import Prompts
 from ._env_setup import env_options as env_options
 from ._env_setup import make_transforms as make_transforms
 from ._evaluation import EvalPolicy
+from ._model_setup import for_workers, reference_is_the_learner
 from ._model_setup import load_model as load_model
 from ._model_setup import make_reference as make_reference
-from ._model_setup import reference_is_the_learner
 from ._policy_setup import load_policy as load_policy
 from ._policy_setup import make_policy as make_policy
 from ._ranks import is_leader as is_leader
@@ -69,7 +69,10 @@ def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
 def collector_options(config: Config) -> dict[str, Any]:
     """The keywords of `AsyncLLMCollector` or, with `ray.enabled`, of `RayLLMCollector`."""
     options = _without(config.workers, "count") | {"num_workers": config.workers.count}
-    options |= {"max_staleness": staleness(config), "policy_factory": functools.partial(load_policy, config)}
+    options |= {
+        "max_staleness": staleness(config),
+        "policy_factory": functools.partial(load_policy, for_workers(config)),
+    }
     if not config.ray.enabled:
         return options
     options = {
