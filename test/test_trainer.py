@@ -299,3 +299,19 @@ def test_a_sampler_that_misses_its_updates_is_reported_at_once(arguments, capsys
 def test_without_vllm_the_error_gives_the_install_command(run):
     with pytest.raises(ImportError, match=r'pip install "\.\[vllm\]"'):
         run("rollout.backend=vllm")
+
+
+def test_a_run_reaches_the_loggers_its_rollouts_and_its_report(arguments, tmp_path):
+    from torchrl.record.loggers import CSVLogger
+
+    config = load_config([*arguments("log.tensorboard=true log.groups=3"), "prompt.system=${x} <script>"])
+    folder = train(config, **parts.make_parts(config), loggers=[CSVLogger("mine", str(tmp_path))])
+    logged = [line.split(",") for line in (tmp_path / "mine/scalars/reward.csv").read_text().splitlines()]
+    expected = [(line["step"], line["reward"]) for line in metrics(folder) if "reward" in line]
+    assert [(int(step), float(value)) for step, value in logged] == expected
+    assert list((folder / "tensorboard").glob("events*"))
+    groups = [json.loads(line) for line in (folder / "rollouts/step-000002.jsonl").read_text().splitlines()]
+    assert len(groups) == 3 and "${x} <script>" in groups[0]["prompt"]
+    advantages = [sample["advantage"] for sample in groups[0]["samples"]]
+    assert sum(advantages) == pytest.approx(0, abs=1e-5) and any(advantages)
+    assert "${x} <script>" not in (folder / "report.html").read_text()
