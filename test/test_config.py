@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hydra import compose, initialize
@@ -10,7 +11,7 @@ from omegaconf import OmegaConf
 
 from torchrl_llm.cli import main
 from torchrl_llm.trainers import Config, load_config
-from torchrl_llm.trainers._run_folder import RunFolder
+from torchrl_llm.trainers._config_files import config_text
 
 
 def test_overrides_are_typed_and_go_over_the_recipe():
@@ -48,7 +49,8 @@ def test_the_schema_serves_a_users_own_hydra_app():
 def test_text_stays_text_also_through_a_saved_config(tmp_path_factory, text):
     config = load_config([f"prompt.system={text}", f"run.dir={tmp_path_factory.mktemp('run')}"])
     assert config.prompt.system == text
-    saved = RunFolder(config).path / "config.yaml"
+    saved = Path(config.run.dir, "config.yaml")
+    saved.write_text(config_text(config), encoding="utf-8")
     assert load_config([str(saved), "run.dir=null"]).prompt.system == text
 
 
