@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import torchrl.collectors  # noqa: F401 (so that its warnings on import are in no test's output)
 from helpers import SMOLLM, tiny_model, tiny_tokenizer
 from hypothesis import settings
 from runs import REWARDS, metrics
