@@ -87,7 +87,7 @@ def test_a_prompts_keys_are_held_once_a_group(model, tokenizer, monkeypatch):
 
     def recording_step(decoder, kept, tokens):
         logits = step(decoder, kept, tokens)
-        layers = decoder._prompts.layers + decoder._rows._own_layers
+        layers = decoder.prefill.layers + decoder._rows._own_layers
         held.append(sum(states.numel() for layer in layers for states in layer))
         return logits
 
@@ -123,6 +123,16 @@ def test_sampler_and_learner_agree_on_the_temperature(tokenizer):
 def test_the_search_reaches_rare_tokens_and_never_impossible_ones():
     logits = torch.tensor([[-torch.inf, 0.0, -20.0, -torch.inf]] * 2)
     assert choose(logits, 1.0, [0.0, 1 - 2**-53])[0] == [1, 2]
+
+
+@pytest.mark.parametrize("vocabulary", [5, 256, 1000])
+def test_the_search_equals_one_over_the_whole_distribution(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    logits = 3 * torch.randn(500, vocabulary, generator=generator)
+    logits[:, vocabulary // 5 : vocabulary * 3 // 5] = -torch.inf
+    uniforms = torch.rand(500, 1, generator=generator, dtype=torch.float64)
+    expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), uniforms, right=True)
+    assert choose(logits, 1.0, uniforms.flatten().tolist())[0] == expected.flatten().tolist()
 
 
 def test_greedy_sampling_equals_generate(model, tokenizer):

@@ -89,8 +89,10 @@ def test_the_tree_holds_each_distinct_prefix_once(sequences):
     )
 
 
+@pytest.mark.parametrize("kept_tokens", [0, 15, 1000])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "phi"])
-def test_entropy_and_its_gradient_match_across_chunks(name, monkeypatch):
+def test_entropy_and_its_gradient_match_across_chunks(name, kept_tokens, monkeypatch):
+    monkeypatch.setattr("torchrl_llm.modules._head._KEPT_LOGITS", kept_tokens * 260)
     monkeypatch.setattr("torchrl_llm.modules._head._CHUNK_LOGITS", 1)
     monkeypatch.setattr("torchrl_llm.modules._head._MIN_CHUNK_TOKENS", 7)
     model, rows = tiny_model(name), random_tree_rows(random.Random(1), 8)
@@ -311,6 +313,12 @@ def test_many_branches_on_a_long_prompt_keep_no_copies_of_its_keys(model):
     sizes = [sum(tensor.numel() for tensor in saved_for_backward(model, rows)) for rows in (few, many)]
     assert sizes[1] < 1.1 * sizes[0]
     assert_scorer_is_exact(model, many[:12])
+
+
+def test_the_log_probs_kept_for_the_backward_pass_are_bounded():
+    rows = groups(4, size=8, response=128)
+    saved = saved_for_backward(tiny_model(vocab_size=40_000), rows, micro_batch_size=32)
+    assert 0 < sum(tensor.numel() for tensor in saved if tensor.shape[-1:] == (40_000,)) <= 1 << 26
 
 
 def test_a_bf16_head_is_not_kept_in_fp32_for_each_micro_batch():

@@ -1,6 +1,8 @@
 """Plays an env's episodes from a reset to their ends."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -17,8 +19,10 @@ def play(env: EnvBase, policy: Policy, max_turns: int) -> list[TensorDictBase]:
     rows = rows_of(env.reset())
     episodes: list[list[TensorDictBase]] = [[] for _ in rows]
     running = list(range(len(rows)))
+    kept_by_policy: dict[Any, Any] = {}
     for _ in range(max_turns):
-        answered = rows_of(policy(stack_rows(rows[index] for index in running)))
+        with getattr(policy, "_continuing", nullcontext)(kept_by_policy):
+            answered = rows_of(policy(stack_rows(rows[index] for index in running)))
         for index, row in zip(running, answered, strict=True):
             rows[index] = row
         batch = stack_rows(rows)

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._products import large_empty, linear, wide_product
+
 _CHUNK_LOGITS = 1 << 23
 _MIN_CHUNK_TOKENS = 256
+_KEPT_LOGITS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -54,17 +57,16 @@ class Head:
         if self.layer is None:
             return _at_least_fp32(states)
         with torch.autocast(states.device.type, enabled=False):
-            return self._map.apply_(nn.functional.linear(_at_least_fp32(states), *self._weights))
+            return self._map.apply_(linear(_at_least_fp32(states), *self._weights))
 
     def score(self, states: Tensor, targets: Tensor, temperatures: Tensor, entropy: bool) -> Tensor:
         """[2, tokens]: each target's log-prob, and the distribution's entropy (zero unless asked for)."""
         states = _at_least_fp32(states)
         temperatures = temperatures.to(states.dtype)[:, None]
         if self.layer is not None:
+            weights, keep = (self.layer.weight, self.layer.bias), torch.is_grad_enabled()
             return torch.stack(
-                _ChunkedScores.apply(
-                    states, self.layer.weight, self.layer.bias, targets, temperatures, self._map, entropy
-                )
+                _ChunkedScores.apply(states, *weights, targets, temperatures, self._map, entropy, keep)
             )
         log_probs = (states / temperatures).log_softmax(-1)
         chosen = log_probs.gather(1, targets[:, None]).squeeze(1)
@@ -84,13 +86,12 @@ def _chunks(tokens: int, vocabulary: int) -> list[slice]:
 
 
 def _project(states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-    # An explicit output is reused across chunks, and is exempt from autocast.
-    logits = torch.mm(states, weight.T, out=buffer[: len(states)])
+    logits = wide_product(states, weight, buffer[: len(states)])
     return logits if bias is None else logits.add_(bias)
 
 
 class _ChunkedScores(torch.autograd.Function):
-    """Keeps only the states for the backward pass, which computes each chunk's logits again."""
+    """Keeps the first chunks' log-probs, up to a bound. The backward pass computes the others again."""
 
     @staticmethod
     def forward(
@@ -102,44 +103,54 @@ class _ChunkedScores(torch.autograd.Function):
         temperatures: Tensor,
         logit_map: LogitMap,
         with_entropy: bool,
+        keep: bool,
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = states.new_empty(len(states)), states.new_zeros(len(states))
-        # The weights are saved as they came: an fp32 copy would stay until the backward pass.
-        ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy)
-        weight = weight.to(states.dtype)
-        chunks = _chunks(len(states), len(weight))
-        first, second = states.new_empty(2, chunks[0].stop, len(weight))
+        full_weight, vocabulary = weight.to(states.dtype), len(weight)
+        chunks = _chunks(len(states), vocabulary)
+        first, second = (large_empty(states, chunks[0].stop, vocabulary) for _ in range(2))
+        kept = []
         for chunk in chunks:
-            logits = logit_map.apply_(_project(states[chunk], weight, bias, first)).div_(temperatures[chunk])
-            log_probs = torch.log_softmax(logits, -1, out=second[: len(logits)])
+            logits = logit_map.apply_(_project(states[chunk], full_weight, bias, first))
+            log_probs = second[: len(logits)]
+            # A cap's slope cannot be read from log-probs.
+            if keep and logit_map.cap is None and chunk.stop * vocabulary <= _KEPT_LOGITS:
+                kept.append(log_probs := large_empty(states, *logits.shape))
+            torch.log_softmax(logits.div_(temperatures[chunk]), -1, out=log_probs)
             chosen[chunk] = log_probs.gather(1, targets[chunk, None]).squeeze(1)
             if with_entropy:
                 entropy[chunk] = -torch.exp(log_probs, out=logits).mul_(log_probs).nansum(-1)
+        # The weights are saved as they came: an fp32 copy would stay until the backward pass.
+        ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy, *kept)
         ctx.logit_map, ctx.with_entropy = logit_map, with_entropy
         return chosen, entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        states, weight, bias, targets, temperatures, entropy = ctx.saved_tensors
+        states, weight, bias, targets, temperatures, entropy, *kept = ctx.saved_tensors
         logit_map, weight = ctx.logit_map, weight.to(states.dtype)
         states_grad = torch.empty_like(states)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        weight_grad = large_empty(weight, *weight.shape).zero_() if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=states.dtype) if ctx.needs_input_grad[2] else None
         trains_entropy = ctx.with_entropy and bool(entropy_grad.any())
         chunks = _chunks(len(states), len(weight))
-        first, second = states.new_empty(2, chunks[0].stop, len(weight))
-        for chunk in chunks:
-            logits = logit_map.apply_(_project(states[chunk], weight, bias, first))
-            cap_slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
-            log_probs = torch.log_softmax(logits.div_(temperatures[chunk]), -1, out=second[: len(logits)])
+        first, second = (large_empty(states, chunks[0].stop, len(weight)) for _ in range(2))
+        for index, chunk in enumerate(chunks):
+            size, cap_slope = chunk.stop - chunk.start, None
+            if index < len(kept):
+                log_probs = kept[index]
+            else:
+                logits = logit_map.apply_(_project(states[chunk], weight, bias, first))
+                cap_slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
+                log_probs = torch.log_softmax(logits.div_(temperatures[chunk]), -1, out=second[:size])
 
             # d log p(target) / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
             scale = logit_map.scale / temperatures[chunk]
             target_grad = chosen_grad[chunk, None] * scale
-            grad = torch.exp(log_probs, out=logits)
+            grad = torch.exp(log_probs, out=first[:size])
             if trains_entropy:
-                centred = log_probs.clamp_min_(-1e4).add_(entropy[chunk, None])
+                centred = torch.clamp_min(log_probs, -1e4, out=second[:size]).add_(entropy[chunk, None])
                 grad.mul_(centred.mul_(-entropy_grad[chunk, None] * scale).sub_(target_grad))
             else:
                 grad.mul_(-target_grad)
@@ -152,4 +163,4 @@ class _ChunkedScores(torch.autograd.Function):
                 weight_grad.addmm_(grad.T, states[chunk])
             if bias_grad is not None:
                 bias_grad += grad.sum(0)
-        return states_grad, weight_grad, bias_grad, None, None, None, None
+        return states_grad, weight_grad, bias_grad, None, None, None, None, None

@@ -8,7 +8,8 @@ import numpy as np
 from .._checks import check_count
 from ._tree import sort_by_prefix
 
-_DEFAULT_TOKENS = 2048
+# Larger passes are no faster on a CPU, and take more memory.
+_DEFAULT_TOKENS, _DEFAULT_TOKENS_ON_CPU = 2048, 1024
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Budget:
         return (self.rows is None or rows <= self.rows) and (self.tokens is None or tokens <= self.tokens)
 
 
-def split(sequences: Sequence[np.ndarray], budget: Budget, packed: bool) -> list[list[int]]:
+def split(sequences: Sequence[np.ndarray], budget: Budget, packed: bool, on_cpu: bool) -> list[list[int]]:
     """The indices in each micro-batch. A sequence over the token budget goes alone, or with its prefixes."""
     if packed:
         order, shared = sort_by_prefix(sequences)
@@ -38,7 +39,8 @@ def split(sequences: Sequence[np.ndarray], budget: Budget, packed: bool) -> list
     lengths = [len(sequences[index]) for index in order]
     if budget.rows is None and budget.tokens is None:
         # With room for two of the longest rows, a long prompt is still shared.
-        budget = Budget(None, max(_DEFAULT_TOKENS, 2 * max(lengths, default=0)))
+        default = _DEFAULT_TOKENS_ON_CPU if on_cpu else _DEFAULT_TOKENS
+        budget = Budget(None, max(default, 2 * max(lengths, default=0)))
     batches, start = [], 0
     while start < len(order):
         end, tokens = start + 1, lengths[start]

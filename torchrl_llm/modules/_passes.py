@@ -66,8 +66,9 @@ class Pass(Protocol):
 
 
 class TreePass:
-    def __init__(self, model: nn.Module, sequences: Sequence[np.ndarray]) -> None:
-        tree, device = PrefixTree(sequences), input_device(model)
+    def __init__(self, model: nn.Module, sequences: Sequence[np.ndarray] | PrefixTree) -> None:
+        tree = sequences if isinstance(sequences, PrefixTree) else PrefixTree(sequences)
+        device = input_device(model)
         self.paths = tree.paths
         self.layout: Layout = TreeLayout(tree, device)
         self._model = model

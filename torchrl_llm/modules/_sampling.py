@@ -11,6 +11,9 @@ from torch import Tensor
 from ._micro_batches import Budget
 from ._probe import Decoder
 
+_BLOCK = 256
+_BELOW_ONE = 1 - 2**-53
+
 
 @dataclass(frozen=True)
 class StopRules:
@@ -106,15 +109,28 @@ def choose(logits: Tensor, temperature: float, uniforms: list[float]) -> tuple[l
     if temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        # In fp32 the sum would stall near 1, and never reach the rare tokens. Apple's GPUs have no fp64.
-        probs = log_probs.exp().cpu() if logits.is_mps else log_probs.exp()
-        cumulative = probs.cumsum(-1, dtype=torch.float64)
-        thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, thresholds, right=True).to(logits.device)
+        probs = log_probs.exp().cpu() if logits.is_mps else log_probs.exp()  # Apple's GPUs have no fp64.
+        if padding := -probs.shape[1] % _BLOCK:
+            probs = torch.nn.functional.pad(probs, (0, padding))
+        # A block of tokens first, then one within it: two short sums in place of a long one.
+        blocks = probs.unflatten(1, (-1, _BLOCK))
+        block, within = _search(blocks.sum(-1), probs.new_tensor(uniforms, dtype=torch.float64)[:, None])
+        token, _ = _search(blocks.take_along_dim(block[..., None], 1).squeeze(1), within)
+        tokens = (block * _BLOCK + token).to(logits.device)
     chosen = log_probs.gather(1, tokens.clamp_max(logits.shape[1] - 1))
     if not chosen.isfinite().all():
         raise FloatingPointError("the model's logits are not finite: its weights have diverged or overflow")
     return tokens.squeeze(1).tolist(), chosen.squeeze(1).tolist()
+
+
+def _search(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry of each row in which this share of the row's total falls, and the share of that entry."""
+    # In fp32 the sum would stall near 1, and never reach the rare tokens.
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    thresholds = shares * ends[:, -1:]
+    index = torch.searchsorted(ends, thresholds, right=True).clamp_max(weights.shape[1] - 1)
+    start = torch.nn.functional.pad(ends, (1, 0)).gather(1, index)
+    return index, ((thresholds - start) / (ends.gather(1, index) - start)).clamp_max(_BELOW_ONE)
 
 
 def _fill_gaps(running: list[bool]) -> list[int]:

@@ -53,7 +53,8 @@ class Scorer:
             check_ids(self._model, np.concatenate([request.tokens for request in requests]))
             longest = max(len(request.tokens) for request in requests)
             check_length(self._model, longest, "a row's prompt and response")
-        chosen = split([request.inputs for request in requests], budget, self._paths.packed)
+        on_cpu = input_device(self._model).type == "cpu"
+        chosen = split([request.inputs for request in requests], budget, self._paths.packed, on_cpu)
         passes = sum(
             any(requests[index].start < len(requests[index].tokens) for index in one) for one in chosen
         )

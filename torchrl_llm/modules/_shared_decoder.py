@@ -8,26 +8,25 @@ from torch import Tensor, nn
 
 from ._attention import Layout, Mask, Scores
 from ._head import Head
-from ._passes import TreePass, input_device, run_layout
-from ._tree_attention import pad_with_last
+from ._passes import input_device, run_layout
+from ._prefill import Prefill
 
 _FIRST_CAPACITY = 64
 
 
 class SharedPromptDecoder:
-    """Prefills its prompts as one prefix tree. Each `start` then begins a new set of rows on them."""
+    """Prefills its prompts. Each `start` then begins a new set of rows on them."""
 
-    def __init__(self, model: nn.Module, head: Head, prompts: Sequence[np.ndarray]) -> None:
+    def __init__(
+        self, model: nn.Module, head: Head, prompts: Sequence[np.ndarray], earlier: Prefill | None = None
+    ) -> None:
         self._model, self._head, self._device = model, head, input_device(model)
-        prefill = TreePass(model, prompts)
-        nodes = torch.as_tensor(pad_with_last(prefill.paths), device=self._device)
-        prefill.layout = self._prompts = _Recorder(prefill.layout, nodes)
+        self.prefill = Prefill(model, head, prompts, earlier)
         self._lengths = torch.tensor([len(prompt) for prompt in prompts], device=self._device)
-        self._first_logits = prefill.run(head, lambda states: head.logits(states[nodes[:, -1]]))
 
     def start(self, prompt_of_row: list[int]) -> Tensor:
-        self._rows = _Continuations(self._prompts.layers, self._lengths, prompt_of_row)
-        return self._first_logits[prompt_of_row]
+        self._rows = _Continuations(self.prefill.layers, self._lengths, prompt_of_row)
+        return self.prefill.logits[prompt_of_row]
 
     def step(self, kept: list[int], tokens: list[int]) -> Tensor:
         return step_together([(self, kept, tokens)])[0]
@@ -49,18 +48,6 @@ class _SideBySide:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
         parts = zip(self._layouts, *(one.split(self._sizes) for one in (query, key, value)), strict=True)
         return torch.cat([layout.attend(q, k, v, mask, scores) for layout, q, k, v in parts])
-
-
-class _Recorder:
-    """Keeps each attention call's keys and values, as [prompts, heads, length, width]."""
-
-    def __init__(self, layout: Layout, nodes: Tensor) -> None:
-        self._layout, self._nodes = layout, nodes
-        self.layers: list[list[Tensor]] = []
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
-        self.layers.append([states[self._nodes].transpose(1, 2).contiguous() for states in (key, value)])
-        return self._layout.attend(query, key, value, mask, scores)
 
 
 class _Continuations:
@@ -87,6 +74,9 @@ class _Continuations:
         self._cell = torch.tensor(prompt_of_row, device=device), torch.tensor(seats, device=device)
         self._row_at = torch.zeros(len(taken), max(taken), dtype=torch.long, device=device)
         self._row_at[self._cell] = torch.arange(len(seats), device=device)
+        self._rows_are_the_grid = len(seats) == self._row_at.numel() and prompt_of_row == sorted(
+            prompt_of_row
+        )
 
     def advance(self, kept: list[int], block: int) -> Tensor:
         """Keep these rows, in this order, make room for one more token, and return its positions."""
@@ -134,6 +124,9 @@ class _Continuations:
 
     def _times_prompt(self, of_rows: Tensor, of_prompts: Tensor) -> Tensor:
         """[rows, key heads, group, n] times each row's prompt in [prompts, key heads, n, m]."""
-        grid = of_rows[self._row_at].transpose(1, 2)
-        product = (grid.flatten(2, 3) @ of_prompts).unflatten(2, grid.shape[2:4])
-        return product.transpose(1, 2)[self._cell]
+        in_place = self._rows_are_the_grid
+        grid = (of_rows.unflatten(0, self._row_at.shape) if in_place else of_rows[self._row_at]).transpose(
+            1, 2
+        )
+        product = (grid.flatten(2, 3) @ of_prompts).unflatten(2, grid.shape[2:4]).transpose(1, 2)
+        return product.flatten(0, 1) if in_place else product[self._cell]

@@ -11,6 +11,7 @@ from ._head import Head
 from ._micro_batches import Budget
 from ._mode import borrowed
 from ._probe import find_paths
+from ._products import sampling_products
 from ._sampling import Cohort, Group, Sample, plan_prefills
 from ._shared_decoder import SharedPromptDecoder, step_together
 
@@ -39,7 +40,7 @@ class DecodingStream:
         if version != self._version:
             self._version = version
             self._head.forget_weights()
-        with borrowed(self._model, packed=self._paths.packed):
+        with borrowed(self._model, packed=self._paths.packed), sampling_products(self._model):
             if groups := self._admit():
                 self._prefill(groups, version)
             else:

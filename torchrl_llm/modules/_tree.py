@@ -1,5 +1,6 @@
 """Token sequences as a prefix tree, in which every distinct prefix appears once."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Branch:
-    """The way from a root to a leaf. Its first `shared` nodes belong to earlier branches."""
+    """The way from a root to a leaf. Its first `shared` nodes belong to earlier branches, or are skipped."""
 
     path: np.ndarray
     shared: int
@@ -18,17 +19,35 @@ class Branch:
         return len(self.path) - self.shared
 
 
+def _sort_key(sequence: np.ndarray) -> bytes:
+    return sequence.astype(">u4").tobytes()
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def longest_matches(sequences: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> list[tuple[int, int]]:
+    """For each sequence, the longest prefix that it shares with one of the others, and that one's index."""
+    keys = sorted((_sort_key(other), index) for index, other in enumerate(others))
+    matches = []
+    for sequence in sequences:
+        place = bisect.bisect(keys, (_sort_key(sequence), 0))
+        neighbours = keys[max(0, place - 1) : place + 1]
+        matches.append(max((_shared_length(sequence, others[index]), index) for _, index in neighbours))
+    return matches
+
+
 def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
     """The lexicographic order, and how many tokens each sequence shares with the one before it there."""
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda index: _sort_key(sequences[index]))
     shared = []
     previous = np.empty(0, dtype=np.int64)
     for index in order:
-        sequence = sequences[index]
-        length = min(len(previous), len(sequence))
-        differences = np.flatnonzero(previous[:length] != sequence[:length])
-        shared.append(int(differences[0]) if len(differences) else length)
-        previous = sequence
+        shared.append(_shared_length(previous, sequences[index]))
+        previous = sequences[index]
     return order, shared
 
 
@@ -57,3 +76,25 @@ class PrefixTree:
             self.branches.append(Branch(path, self.branches.pop().shared if extends_last else shared))
         self.tokens = np.concatenate(tokens)
         self.positions = np.concatenate(positions)
+
+    def skip(self, lengths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Leave each sequence's first nodes out of `tokens`, as far as no sequence ends among them.
+
+        They stay in the paths, numbered after all others. Returns a sequence and the position of each.
+        """
+        source = np.full(len(self.tokens), -1)
+        for index, (path, length) in enumerate(zip(self.paths, lengths, strict=True)):
+            source[path[:length]] = index
+        skipped = source >= 0
+        skipped[[path[-1] for path in self.paths]] = False
+        for branch in self.branches:
+            skipped[branch.path] = np.logical_and.accumulate(skipped[branch.path])
+        number = np.argsort(np.argsort(skipped, kind="stable"))
+        self.paths = [number[path] for path in self.paths]
+        self.branches = [
+            Branch(number[branch.path], max(branch.shared, int(skipped[branch.path].sum())))
+            for branch in self.branches
+        ]
+        origins = source[skipped], self.positions[skipped]
+        self.tokens, self.positions = self.tokens[~skipped], self.positions[~skipped]
+        return origins

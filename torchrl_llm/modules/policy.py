@@ -1,6 +1,7 @@
 """A policy that samples from the user's own transformers model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,12 @@ from torch import nn
 from ._base_policy import BasePolicy
 from ._head import Head
 from ._micro_batches import Budget
-from ._mode import borrowed
-from ._probe import find_paths
+from ._mode import borrowed, replaced
+from ._prefill import Prefill
+from ._probe import Decoder, find_paths
+from ._products import sampling_products
 from ._sampling import Cohort, Group, plan_prefills
+from ._shared_decoder import SharedPromptDecoder
 from ._stream import DecodingStream, Stream
 from ._weights import copy_weights
 
@@ -56,19 +60,36 @@ class TransformersPolicy(BasePolicy):
         if micro_batch_size is None and micro_batch_tokens is None:
             micro_batch_size = _DEFAULT_ROWS
         self._budget = Budget.of(micro_batch_size, micro_batch_tokens)
+        self._prefills: dict[int, Prefill] | None = None
 
     def _load(self, weights: Any) -> None:
         if weights is not None:
             copy_weights(weights, self.model)
 
+    @contextmanager
+    def _continuing(self, prefills: dict[int, Prefill]) -> Iterator[None]:
+        """For the turns of one batch of episodes, which the caller knows to be played by the same weights.
+
+        The caller's dict takes the last prefill, by version, to the next turn.
+        """
+        with replaced(self, "_prefills", prefills):
+            yield
+
     def _complete(self, groups: list[Group]) -> None:
         paths = find_paths(self.model)
         head = Head(self.model, paths.logit_map)
-        with borrowed(self.model, packed=paths.packed):
-            for chosen, in_flight in plan_prefills(
-                groups, self._budget, self._stop.max_new_tokens, paths.packed
-            ):
-                decoder = paths.decoder(self.model, head, [np.array(context) for context, _ in chosen])
+        plan = list(plan_prefills(groups, self._budget, self._stop.max_new_tokens, paths.packed))
+        with borrowed(self.model, packed=paths.packed), sampling_products(self.model):
+            for chosen, in_flight in plan:
+                prompts = [np.array(context) for context, _ in chosen]
+                decoder: Decoder
+                if paths.packed and self._prefills is not None:
+                    earlier = self._prefills.pop(self.version, None)
+                    decoder = SharedPromptDecoder(self.model, head, prompts, earlier)
+                    if len(plan) == 1:  # To keep more would exceed the limits on what is in flight.
+                        self._prefills[self.version] = decoder.prefill
+                else:
+                    decoder = paths.decoder(self.model, head, prompts)
                 rows = [(prompt, sample) for prompt, (_, group) in enumerate(chosen) for sample in group]
                 for start in range(0, len(rows), in_flight):
                     cohort = Cohort(decoder, rows[start : start + in_flight])

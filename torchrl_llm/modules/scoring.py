@@ -51,7 +51,8 @@ def compute_log_probs(
         batch: rows with `("tokens", "prompt")` and `("tokens", "response")`.
         micro_batch_size: the most rows in one pass.
         micro_batch_tokens: the most tokens in one pass, a shared prefix counted once. A longer row goes
-            alone. With neither limit given, this is 2,048, or twice the longest row if that is more.
+            alone. With neither limit given, this is 2,048 (on a CPU, 1,024), or twice the longest row if that
+            is more.
         return_entropy: return `(log_probs, entropies)`, with the entropy at each response position.
     """
     budget = Budget.of(micro_batch_size, micro_batch_tokens)
