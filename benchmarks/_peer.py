@@ -6,13 +6,13 @@ from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HERE = Path(__file__).parent
-TRL_PYTHON = HERE.parent / ".venv-trl" / "bin" / "python"
 
 
-def trl_python() -> Path:
-    if not TRL_PYTHON.exists():
-        sys.exit("TRL has no environment yet: run `make .venv-trl/.installed`")
-    return TRL_PYTHON
+def python_of(environment: str) -> Path:
+    python = HERE.parent / f".venv-{environment}" / "bin" / "python"
+    if not python.exists():
+        sys.exit(f"{environment} has no environment yet: run `make .venv-{environment}/.installed`")
+    return python
 
 
 def peak_memory() -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from _peer import MODEL, trl_python
+from _peer import MODEL, python_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 ROWS, PROMPT_TOKENS, MOST_TOKENS = 16, 10, 12
@@ -99,7 +99,7 @@ def compare(folder: Path) -> float:
     from torchrl_llm import GRPOLoss
 
     model, tensors = make_case(folder)
-    subprocess.run([trl_python(), __file__, folder], check=True)
+    subprocess.run([python_of("trl"), __file__, folder], check=True)
     keys = {
         "tokens": "completion_ids",
         "log_probs": "old_per_token_logps",

@@ -1,101 +1,134 @@
-"""Times a whole GRPO step (sample, score, backward, AdamW) beside TRL's GRPOTrainer.
+"""Times a GRPO step (sample, score, backward, AdamW) beside TRL and TorchRL, and the sampler beside vLLM.
 
 Each side runs in a process and an environment of its own, on the same prompts, and they take turns.
 """
 
 import argparse
 import json
-import random
 import statistics
-import subprocess
-import sys
+import time
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from _peer import HERE, MODEL, trl_python
-from transformers import AutoTokenizer
+import torch
+from _peer import MODEL
+from sides.job import REPLY, Job
+from sides.remote import NAMES, Report, Side, with_texts
+from sides.tuning import fastest_settings
+from transformers import AutoConfig, AutoModelForCausalLM
 
-
-class Side:
-    """A trainer in another process, which takes one step whenever it is asked to."""
-
-    def __init__(self, python: str | Path, name: str, job: dict[str, Any]) -> None:
-        command = [str(python), str(HERE / "_step_sides.py"), name]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self._ask(job)
-
-    def _ask(self, message: object) -> dict[str, float]:
-        print(json.dumps(message), file=self._process.stdin, flush=True)
-        return json.loads(
-            self._process.stdout.readline() or sys.exit("a side has failed: see its output above")
-        )
-
-    def step(self) -> dict[str, float]:
-        return self._ask("step")
-
-    def __enter__(self) -> "Side":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._process.kill()
-        self._process.wait()
+CASES = {
+    "base": (Job(4, 8, 128, 64), ["trl", "torchrl", "vllm"]),
+    "long-prompts": (Job(2, 8, 512, 64), ["trl"]),
+    "long-responses": (Job(2, 8, 64, 192), ["trl"]),
+    "uneven": (Job(2, 8, 128, 128, uneven=True), ["trl"]),
+    "four-turns": (Job(2, 8, 128, 16, turns=4), ["trl"]),
+    "lora": (Job(2, 8, 128, 64, lora=True), ["trl"]),
+}
 
 
-def make_prompts(model: str, count: int, length: int) -> list[str]:
-    """Random words of one token each, so that prompts share no prefix by design."""
-    tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
-    words = [tokenizer.decode([token]) for token in range(500, 5000)]
-    words = [word for word in words if word[:1] == " " and word[1:].isalpha() and word.isascii()]
-    words = [word for word in words if len(tokenizer.encode(word, add_special_tokens=False)) == 1]
-    prompts = ["".join(rng.choices(words, k=length - len(tokenizer.encode("")))) for _ in range(count)]
-    assert all(len(tokenizer.encode(prompt)) == length for prompt in prompts)
-    return prompts
+def product_rate(device: str) -> float:
+    """Operations a second, in the fastest of some large matrix products."""
+    size = 2048 if device == "cpu" else 8192
+    first, second, result = torch.randn(3, size, size, device=device)
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        torch.mm(first, second, out=result)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    return 2 * size**3 / min(times)
 
 
-def fastest_micro_batch(job: dict[str, Any], sizes: list[int]) -> int:
-    seconds = dict.fromkeys(sizes, 0.0)
-    for size in sizes if len(sizes) > 1 else []:
-        with Side(trl_python(), "trl", job | {"micro_batch": size}) as trl:
-            seconds[size] = trl.step()["seconds"]
-        print(f"TRL's first step with micro-batches of {size}: {seconds[size]:.1f} s", flush=True)
-    return min(seconds, key=seconds.__getitem__)
+def needed_operations(job: Job) -> int:
+    """In a dense model's linear layers, if each prefix runs once in sampling and once in training."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model))
+    head = model.get_output_embeddings().weight.numel()
+    body = sum(one.numel() for one in model.base_model.parameters() if one.ndim == 2)
+    body -= model.get_input_embeddings().weight.numel()
+    sampled = sum(job.lengths) * job.turns
+    tokens = job.prompts * job.prompt_tokens + sampled + job.rows * (job.turns - 1) * len(REPLY)
+    # Sampling, the forward pass, and the gradients of the states and of the weights.
+    passes = 3 if job.lora else 4
+    return 2 * passes * (body * tokens + head * sampled)
+
+
+def measure(job: Job, peers: list[str], options: argparse.Namespace) -> dict:
+    settings = {
+        name: fastest_settings(name, job, options.micro_batches, not options.no_continuous)
+        for name in ["ours", *peers]
+    }
+    job, rates = with_texts(job, options.steps + 1), []
+    reports: dict[str, list[Report]] = {name: [] for name in settings}
+    with ExitStack() as stack:
+        sides = {
+            name: stack.enter_context(Side(name, replace(job, settings=settings[name]))) for name in settings
+        }
+        for _ in range(options.steps + 1):
+            for name, side in sides.items():
+                rates.append(product_rate(job.device))
+                reports[name].append(side.step())
+    warm = {NAMES[name]: {"settings": settings[name], "steps": steps[1:]} for name, steps in reports.items()}
+    return {"rate": statistics.median(rates), "operations": needed_operations(job), "sides": warm}
+
+
+def median(steps: list[Report], key: str) -> float:
+    return statistics.median(step[key] for step in steps)
+
+
+def show(result: dict) -> None:
+    print(f"  Matrix products: {result['rate'] / 1e9:.0f} GFLOP/s")
+    ours = result["sides"][NAMES["ours"]]["steps"]
+    for name, side in result["sides"].items():
+        steps = side["steps"]
+        total = "seconds" if "training" in steps[0] else "sampling"
+        times = sorted(step[total] for step in steps)
+        parts = [f"{median(steps, total):.1f} s ({times[0]:.1f} to {times[-1]:.1f})"]
+        if total == "seconds":
+            parts += [f"{phase} {median(steps, phase):.1f}" for phase in ("sampling", "training", "update")]
+            share = result["operations"] / result["rate"] / median(steps, total)
+            parts += [f"peak {steps[-1]['memory'] / 1e9:.2f} GB", f"{share:.0%} of the rate"]
+        if steps is not ours:
+            parts.append(f"we are {median(steps, total) / median(ours, total):.2f} times as fast")
+        print(f"  {name} {side['settings'] or ''}: {', '.join(parts)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--peers", nargs="*", choices=list(NAMES)[1:], help="by default, each case's own")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--prompts", type=int, default=4)
-    parser.add_argument("--samples", type=int, default=8)
-    parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--device", default="cpu", help="cpu or cuda; vLLM runs only on cpu")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
-    parser.add_argument(
-        "--trl-micro-batches", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL gets the fastest"
-    )
+    parser.add_argument("--micro-batches", type=int, nargs="+", help="that the peers choose from")
+    parser.add_argument("--no-continuous", action="store_true", help="don't try TRL's continuous batching")
+    parser.add_argument("--output", type=Path, help="a JSON file with every step, for step_chart.py")
     options = parser.parse_args()
-    texts = make_prompts(options.model, options.prompts * (options.steps + 1), options.prompt_tokens)
-    job = vars(options) | {"texts": texts}
-    job["micro_batch"] = fastest_micro_batch(job, options.trl_micro_batches)
-
-    results: dict[str, list[dict[str, float]]] = {"torchrl_llm": [], "TRL": []}
-    with Side(sys.executable, "ours", job) as ours, Side(trl_python(), "trl", job) as trl:
-        for _ in range(options.steps + 1):
-            results["torchrl_llm"].append(ours.step())
-            results["TRL"].append(trl.step())
-    medians = {}
-    for name, (_, *steps) in results.items():
-        assert all(step["tokens"] == options.prompts * options.samples * options.new_tokens for step in steps)
-        seconds = [step["seconds"] for step in steps]
-        medians[name] = statistics.median(seconds)
-        print(
-            f"{name}: {medians[name]:.1f} s a step ({min(seconds):.1f} to {max(seconds):.1f}), "
-            f"of which sampling {statistics.median(step['sampling'] for step in steps):.1f} s; "
-            f"peak {steps[-1]['memory'] / 1e9:.1f} GB"
-        )
-    print(
-        f"{medians['TRL'] / medians['torchrl_llm']:.2f} times TRL's speed"
-        f" (its micro-batch: {job['micro_batch']})"
+    options.micro_batches = options.micro_batches or (
+        [1, 2, 4, 8] if options.device == "cpu" else [4, 8, 16, 32]
     )
+    model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
+
+    plans = {}
+    for case in options.cases:
+        job, peers = CASES[case]
+        peers = [name for name in peers if name != "vllm" or options.device == "cpu"]
+        plans[case] = replace(job, model=model, device=options.device), options.peers or peers
+        if (job.uneven or job.turns > 1 or job.lora) and set(options.peers or ()) - {"trl"}:
+            parser.error(f"only TRL can be the peer in {case}")
+    if options.device != "cpu" and "vllm" in (options.peers or ()):
+        parser.error("vLLM is compared only on a CPU")
+    results = {}
+    for case, (job, peers) in plans.items():
+        print(
+            f"{case}: {job.prompts} x {job.samples}, {job.prompt_tokens} + {job.new_tokens} tokens",
+            flush=True,
+        )
+        results[case] = measure(job, [] if options.peers == [] else peers, options)
+        show(results[case])
+        if options.output:
+            options.output.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from multi_turn import ADDED, make_env
 from tensordict import TensorDict
 from torchrl.collectors import BaseCollector
 from torchrl.data import LazyStackStorage, ReplayBuffer
+from torchrl.envs import Transform, TransformedEnv
 
 from torchrl_llm import MCAdvantage, SyncLLMCollector, TransformersPolicy
 
@@ -103,3 +104,15 @@ def test_a_copy_of_a_running_collector_goes_on_alike(model, tokenizer):
     collector = make_collector(model, tokenizer)
     collector.next()
     assert summary(copy.deepcopy(collector).next()) == summary(collector.next())
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_transforms_hook_after_the_step_sees_the_last_turn(model, tokenizer, nested):
+    class Stamp(Transform):
+        def _post_step_mdp_hooks(self, stepped, following):
+            return stepped.set("stamp", torch.ones(6)), following
+
+    env = make_env(tokenizer).append_transform(Stamp())
+    env = TransformedEnv(env, Transform(), auto_unwrap=False) if nested else env
+    batch = SyncLLMCollector(env, TransformersPolicy(model, tokenizer, max_new_tokens=2)).next()
+    assert batch["stamp"].tolist() == [1] * 6

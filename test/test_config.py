@@ -109,5 +109,6 @@ def test_a_broken_file_names_the_cause(tmp_path, text, message):
 
 
 def test_a_config_error_is_found_without_loading_torch():
-    code = "import sys, torchrl_llm.cli as cli; cli.main(['train', 'x=1']); sys.exit('torch' in sys.modules)"
+    code = "import sys, torchrl_llm.cli as cli; cli.main(['train', 'x=1'])"
+    code += "; sys.exit(any(name in sys.modules for name in ('torch', 'numpy', 'hydra')))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

@@ -153,7 +153,7 @@ class MCAdvantage(Transform):
             key = int(read(row, "group_id"))
             if key not in touched:
                 touched[key] = self._held.get(key, _Group()).copy()
-            touched[key].add(row.copy(), key)
+            touched[key].add(row, key)  # `inv` has copied it.
         return touched
 
     def _is_complete(self, key: int, group: _Group) -> bool:

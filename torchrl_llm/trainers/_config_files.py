@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -146,6 +144,10 @@ def _from_argument(argument: str) -> Setting:
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]
     if _KEY_TYPES.get(key) in (str, str | None) and text != "null" and not is_quoted:
         return key, text, ""
+    # Hydra takes a third of a second to load, which `--help` should not wait for.
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
     try:
         (override,) = OverridesParser.create().parse_overrides([f"value={text}"])
     except HydraException:

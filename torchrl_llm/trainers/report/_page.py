@@ -10,7 +10,6 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from ._curves import make_charts, read_series
 from ._embedding import embedded
 from ._files import check_run, read_config
 from ._groups import choose_groups, shorten
@@ -34,6 +33,8 @@ def write_report(runs: Sequence[Path], output: Path) -> Path:
 
 
 def _contents(folders: list[Path]) -> dict[str, Any]:
+    from ._curves import make_charts, read_series  # Every command loads this file, and NumPy is slow to load.
+
     series = [read_series(folder) for folder in folders]
     charts, curve_notes = make_charts(series)
     runs, groups, group_notes = [], [], []

@@ -1,0 +1,42 @@
+"""Finds a peer's fastest settings for a job, one setting at a time."""
+
+from dataclasses import replace
+from typing import Any
+
+from .job import Job
+from .remote import NAMES, Side, with_texts
+
+Settings = dict[str, Any]
+
+
+def _fastest(name: str, job: Job, phase: str, candidates: list[Settings], steps: int = 1) -> Settings:
+    if len(candidates) == 1:
+        return candidates[0]
+    timed = []
+    for settings in candidates:
+        try:
+            with Side(name, with_texts(replace(job, settings=settings), steps)) as side:
+                seconds = [side.step(phase if steps == 1 else "update")[phase] for _ in range(steps)][-1]
+        except ChildProcessError:
+            print(f"  {NAMES[name]} cannot run with {settings}", flush=True)
+            continue
+        print(f"  {NAMES[name]} with {settings}: {phase} takes {seconds:.1f} s", flush=True)
+        timed.append((seconds, settings))
+    if not timed:
+        raise ChildProcessError(f"{NAMES[name]} has failed with every setting")
+    return min(timed, key=lambda result: result[0])[1]
+
+
+def fastest_settings(name: str, job: Job, micro_batches: list[int], try_continuous: bool) -> Settings:
+    if name == "ours":
+        return {}
+    if name == "vllm":
+        return _fastest(name, job, "sampling", [{"enforce_eager": eager} for eager in (True, False)], steps=2)
+    # A micro-batch takes the same time however many follow it, so the groups that fill the largest will do.
+    few = replace(job, prompts=min(job.prompts, -(-max(micro_batches) // job.samples)))
+    sizes = [size for size in micro_batches if few.rows % size == 0 and job.rows % size == 0] or [1]
+    best = _fastest(name, few, "training", [{"micro_batch": size} for size in sizes])
+    # Continuous batching takes no length for each row.
+    if name == "trl" and try_continuous and not job.uneven:
+        return _fastest(name, job, "sampling", [best | {"continuous": value} for value in (False, True)])
+    return best
