@@ -45,8 +45,3 @@ def test_a_layers_own_forward_and_hooks_still_count_and_nothing_stays_behind(mod
     batch = TransformersPolicy(model, tokenizer, max_new_tokens=4, seed=0)(stack([row([5, 6, 7])]))
     assert_sampler_is_exact(model, batch)
     assert [layer for layer in model.modules() if "forward" in vars(layer)] == [mlp.up_proj]
-
-
-def test_large_buffers_are_aligned_alike():
-    buffers = [_products.large_empty(torch.zeros(()), 3, size) for size in (1, 1001, 500_001)]
-    assert [(one.shape[1], one.data_ptr() % 64) for one in buffers] == [(1, 0), (1001, 0), (500_001, 0)]

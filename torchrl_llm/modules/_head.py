@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._products import large_empty, linear, wide_product
+from ._products import linear
 
 _CHUNK_LOGITS = 1 << 23
 _MIN_CHUNK_TOKENS = 256
@@ -86,7 +86,8 @@ def _chunks(tokens: int, vocabulary: int) -> list[slice]:
 
 
 def _project(states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-    logits = wide_product(states, weight, buffer[: len(states)])
+    # An explicit output is reused across chunks, and is exempt from autocast.
+    logits = torch.mm(states, weight.T, out=buffer[: len(states)])
     return logits if bias is None else logits.add_(bias)
 
 
@@ -108,14 +109,14 @@ class _ChunkedScores(torch.autograd.Function):
         chosen, entropy = states.new_empty(len(states)), states.new_zeros(len(states))
         full_weight, vocabulary = weight.to(states.dtype), len(weight)
         chunks = _chunks(len(states), vocabulary)
-        first, second = (large_empty(states, chunks[0].stop, vocabulary) for _ in range(2))
+        first, second = states.new_empty(2, chunks[0].stop, vocabulary)
         kept = []
         for chunk in chunks:
             logits = logit_map.apply_(_project(states[chunk], full_weight, bias, first))
             log_probs = second[: len(logits)]
             # A cap's slope cannot be read from log-probs.
             if keep and logit_map.cap is None and chunk.stop * vocabulary <= _KEPT_LOGITS:
-                kept.append(log_probs := large_empty(states, *logits.shape))
+                kept.append(log_probs := torch.empty_like(logits))
             torch.log_softmax(logits.div_(temperatures[chunk]), -1, out=log_probs)
             chosen[chunk] = log_probs.gather(1, targets[chunk, None]).squeeze(1)
             if with_entropy:
@@ -131,11 +132,11 @@ class _ChunkedScores(torch.autograd.Function):
         states, weight, bias, targets, temperatures, entropy, *kept = ctx.saved_tensors
         logit_map, weight = ctx.logit_map, weight.to(states.dtype)
         states_grad = torch.empty_like(states)
-        weight_grad = large_empty(weight, *weight.shape).zero_() if ctx.needs_input_grad[1] else None
+        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=states.dtype) if ctx.needs_input_grad[2] else None
         trains_entropy = ctx.with_entropy and bool(entropy_grad.any())
         chunks = _chunks(len(states), len(weight))
-        first, second = (large_empty(states, chunks[0].stop, len(weight)) for _ in range(2))
+        first, second = states.new_empty(2, chunks[0].stop, len(weight))
         for index, chunk in enumerate(chunks):
             size, cap_slope = chunk.stop - chunk.start, None
             if index < len(kept):

@@ -1,10 +1,9 @@
-"""Matrix products in the forms that a CPU computes fastest. Other devices get torch's own."""
+"""Products with few rows, in the forms that a CPU computes fastest. Other devices get torch's own."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -57,22 +56,3 @@ def sampling_products(model: nn.Module) -> Iterator[None]:
             if is_untouched and layer is not head and _is_plain(layer.weight):  # type: ignore[arg-type]
                 stack.enter_context(replaced(layer, "forward", MethodType(_forward, layer)))
         yield
-
-
-def wide_product(states: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """`states @ weight.T`. An explicit output can be reused, and is exempt from autocast."""
-    # A CPU's cache holds one slice of the weights and of the output at a time.
-    size = _WIDE if states.is_cpu else len(weight)
-    for weights, part in zip(weight.split(size), out.split(size, 1), strict=True):
-        torch.mm(states, weights.T, out=part)
-    return out
-
-
-def large_empty(like: Tensor, *shape: int) -> Tensor:
-    """NumPy asks the kernel for huge pages, whose first use costs a quarter of that of torch's."""
-    if not _is_plain(like):
-        return like.new_empty(shape)
-    size = int(np.prod(shape))
-    memory = torch.from_numpy(np.empty(size + 16, dtype=np.float32))
-    # MKL's rounding depends on the alignment, and runs have to repeat bit for bit.
-    return memory[-memory.data_ptr() % 64 // 4 :][:size].view(shape)
