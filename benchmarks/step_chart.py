@@ -36,7 +36,7 @@ for case, result in cases.items():
 seconds.set_yticks(list(labels), list(labels.values()))
 seconds.invert_yaxis()
 seconds.set_xlabel("Seconds a step: medians of the phases, and the range of the totals")
-seconds.legend(frameon=False, loc="lower right")
+figure.legend(frameon=False, loc="outside upper center", ncols=len(PHASES))
 memory.set_xlabel("Peak memory (GB)")
 for axes in (seconds, memory):
     axes.spines[["top", "right"]].set_visible(False)

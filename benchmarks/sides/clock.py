@@ -27,9 +27,9 @@ class Clock:
         return self._model.to(self.job.device)
 
     def begin_step(self) -> None:
-        while (request := self._exchange()) == "evaluate":
+        while self._exchange() == "evaluate":
             self._report = {"accuracy": self._accuracy()}
-        self._last_phase, self._report = request, {"seconds": 0.0}
+        self._report = {"seconds": 0.0}
         self._mark = time.perf_counter()
 
     def end(self, phase: str, **counts: int) -> None:
@@ -41,8 +41,6 @@ class Clock:
         self._report["seconds"] += self._mark - began
         memory = torch.cuda.max_memory_allocated() if on_gpu else peak_memory()
         self._report |= {phase: self._mark - began, "memory": memory, **counts}
-        if phase == self._last_phase and phase != "update":
-            self._exchange()
 
     def _exchange(self) -> str:
         print(json.dumps(self._report), file=self._answers, flush=True)

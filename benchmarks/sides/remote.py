@@ -32,9 +32,9 @@ class Side:
             raise ChildProcessError(f"{NAMES[self._name]} has failed: see its output above")
         return json.loads(line)
 
-    def step(self, until: str = "update") -> Report:
-        """Seconds by phase. After a step that is cut short at an earlier phase, the side is spent."""
-        report = self._ask(until)
+    def step(self) -> Report:
+        """Seconds by phase, tokens sampled, and the peak of memory so far."""
+        report = self._ask("step")
         if self._job.answers is None:
             expected = sum(self._job.lengths) * self._job.turns
             assert report["tokens"] == expected, f"{self._name} sampled {report['tokens']}, not {expected}"

@@ -9,14 +9,16 @@ from .remote import NAMES, Side, with_texts
 Settings = dict[str, Any]
 
 
-def _fastest(name: str, job: Job, phase: str, candidates: list[Settings], steps: int = 1) -> Settings:
+def _fastest(name: str, job: Job, phase: str, candidates: list[Settings]) -> Settings:
+    """By the second step: the first pays for fresh memory, which favours small micro-batches."""
     if len(candidates) == 1:
         return candidates[0]
     timed = []
     for settings in candidates:
         try:
-            with Side(name, with_texts(replace(job, settings=settings), steps)) as side:
-                seconds = [side.step(phase if steps == 1 else "update")[phase] for _ in range(steps)][-1]
+            with Side(name, with_texts(replace(job, settings=settings), 2)) as side:
+                side.step()
+                seconds = side.step()[phase]
         except ChildProcessError:
             print(f"  {NAMES[name]} cannot run with {settings}", flush=True)
             continue
@@ -31,7 +33,7 @@ def fastest_settings(name: str, job: Job, micro_batches: list[int], try_continuo
     if name == "ours":
         return {}
     if name == "vllm":
-        return _fastest(name, job, "sampling", [{"enforce_eager": eager} for eager in (True, False)], steps=2)
+        return _fastest(name, job, "sampling", [{"enforce_eager": eager} for eager in (True, False)])
     # A micro-batch takes the same time however many follow it, so the groups that fill the largest will do.
     few = replace(job, prompts=min(job.prompts, -(-max(micro_batches) // job.samples)))
     sizes = [size for size in micro_batches if few.rows % size == 0 and job.rows % size == 0] or [1]
