@@ -114,7 +114,8 @@ def main() -> None:
     for case in options.cases:
         job, peers = CASES[case]
         peers = [name for name in peers if name != "vllm" or options.device == "cpu"]
-        plans[case] = replace(job, model=model, device=options.device), options.peers or peers
+        peers = peers if options.peers is None else options.peers
+        plans[case] = replace(job, model=model, device=options.device), peers
         if (job.uneven or job.turns > 1 or job.lora) and set(options.peers or ()) - {"trl"}:
             parser.error(f"only TRL can be the peer in {case}")
     if options.device != "cpu" and "vllm" in (options.peers or ()):
@@ -125,7 +126,7 @@ def main() -> None:
             f"{case}: {job.prompts} x {job.samples}, {job.prompt_tokens} + {job.new_tokens} tokens",
             flush=True,
         )
-        results[case] = measure(job, [] if options.peers == [] else peers, options)
+        results[case] = measure(job, peers, options)
         show(results[case])
         if options.output:
             options.output.write_text(json.dumps(results, indent=1))

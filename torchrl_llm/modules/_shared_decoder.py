@@ -74,9 +74,8 @@ class _Continuations:
         self._cell = torch.tensor(prompt_of_row, device=device), torch.tensor(seats, device=device)
         self._row_at = torch.zeros(len(taken), max(taken), dtype=torch.long, device=device)
         self._row_at[self._cell] = torch.arange(len(seats), device=device)
-        self._rows_are_the_grid = len(seats) == self._row_at.numel() and prompt_of_row == sorted(
-            prompt_of_row
-        )
+        is_full = len(seats) == self._row_at.numel()
+        self._rows_are_the_grid = is_full and prompt_of_row == sorted(prompt_of_row)
 
     def advance(self, kept: list[int], block: int) -> Tensor:
         """Keep these rows, in this order, make room for one more token, and return its positions."""
@@ -125,8 +124,7 @@ class _Continuations:
     def _times_prompt(self, of_rows: Tensor, of_prompts: Tensor) -> Tensor:
         """[rows, key heads, group, n] times each row's prompt in [prompts, key heads, n, m]."""
         in_place = self._rows_are_the_grid
-        grid = (of_rows.unflatten(0, self._row_at.shape) if in_place else of_rows[self._row_at]).transpose(
-            1, 2
-        )
+        seated = of_rows.unflatten(0, self._row_at.shape) if in_place else of_rows[self._row_at]
+        grid = seated.transpose(1, 2)
         product = (grid.flatten(2, 3) @ of_prompts).unflatten(2, grid.shape[2:4]).transpose(1, 2)
         return product.flatten(0, 1) if in_place else product[self._cell]
