@@ -30,6 +30,8 @@ class Job:
     held_out: list[tuple[Any, str]] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     """A peer's own."""
+    only: str | None = None
+    """In the search for a peer's settings, the one phase that counts. The peer may fake the other."""
 
     @property
     def rows(self) -> int:

@@ -58,7 +58,15 @@ def generate_uneven(*args, generate=model.generate, **kwargs):
     return generate(*args, logits_processor=[stop_at_length], **kwargs)
 
 
-if job.uneven:
+def make_up_responses(input_ids, **others):
+    responses = torch.randint(500, 5000, (len(input_ids), job.new_tokens), device=job.device)
+    responses[range(job.rows), [length - 1 for length in job.lengths]] = tokenizer.eos_token_id
+    return torch.cat([input_ids, responses], 1)
+
+
+if job.only == "training":
+    model.generate = make_up_responses
+elif job.uneven:
     model.generate = generate_uneven
 forced = {"eos_token_id": -1} if continuous else {"min_new_tokens": job.new_tokens}
 pages = job.rows * (2 + (job.prompt_tokens + job.turns * (job.new_tokens + len(REPLY))) // PAGE)
@@ -88,7 +96,7 @@ config = GRPOConfig(
     report_to="none",
     disable_tqdm=True,
 )
-GRPOTrainer(
+trainer = GRPOTrainer(
     model,
     reward,
     config,
@@ -97,4 +105,7 @@ GRPOTrainer(
     callbacks=[Phases()],
     peft_config=LoraConfig(**LORA) if job.lora else None,
     rollout_func=play_turns if job.turns > 1 else None,
-).train()
+)
+if job.only == "sampling":
+    trainer.compute_loss = lambda *args, **kwargs: torch.zeros((), device=job.device, requires_grad=True)
+trainer.train()

@@ -8,6 +8,9 @@ from .remote import NAMES, Side, with_texts
 
 Settings = dict[str, Any]
 
+# Candidates come in order of size, and those after one that is this much slower are not tried.
+_PAST_THE_BEST = 1.15
+
 
 def _fastest(name: str, job: Job, phase: str, candidates: list[Settings]) -> Settings:
     """By the second step: the first pays for fresh memory, which favours small micro-batches."""
@@ -16,7 +19,7 @@ def _fastest(name: str, job: Job, phase: str, candidates: list[Settings]) -> Set
     timed = []
     for settings in candidates:
         try:
-            with Side(name, with_texts(replace(job, settings=settings), 2)) as side:
+            with Side(name, with_texts(replace(job, settings=settings, only=phase), 2)) as side:
                 side.step()
                 seconds = side.step()[phase]
         except ChildProcessError:
@@ -24,6 +27,8 @@ def _fastest(name: str, job: Job, phase: str, candidates: list[Settings]) -> Set
             continue
         print(f"  {NAMES[name]} with {settings}: {phase} takes {seconds:.1f} s", flush=True)
         timed.append((seconds, settings))
+        if seconds > _PAST_THE_BEST * min(one for one, _ in timed):
+            break
     if not timed:
         raise ChildProcessError(f"{NAMES[name]} has failed with every setting")
     return min(timed, key=lambda result: result[0])[1]
@@ -36,7 +41,7 @@ def fastest_settings(name: str, job: Job, micro_batches: list[int], try_continuo
         return _fastest(name, job, "sampling", [{"enforce_eager": eager} for eager in (True, False)])
     # A micro-batch takes the same time however many follow it, so the groups that fill the largest will do.
     few = replace(job, prompts=min(job.prompts, -(-max(micro_batches) // job.samples)))
-    sizes = [size for size in micro_batches if few.rows % size == 0 and job.rows % size == 0] or [1]
+    sizes = [size for size in sorted(micro_batches) if few.rows % size == 0 and job.rows % size == 0] or [1]
     best = _fastest(name, few, "training", [{"micro_batch": size} for size in sizes])
     # Continuous batching takes no length for each row.
     if name == "trl" and try_continuous and not job.uneven:
