@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-vllm test-architectures lint bench
+.PHONY: install demo test test-vllm test-architectures lint docs bench
 
 install: $(INSTALLED)
 
@@ -24,6 +24,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/write_config_page.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/manual
 
 # vLLM's own requirements bring gigabytes of CUDA libraries, so it is installed without them.
 .venv-vllm/.installed: pyproject.toml constraints.txt $(wildcard test/vllm_cpu_plugin/*.*)

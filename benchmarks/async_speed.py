@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from torchrl_llm.trainers.report import read_metrics
+from torchrl_llm.trainers import read_metrics
 
 MODES = {
     "sync": [],

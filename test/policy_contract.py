@@ -59,7 +59,7 @@ class PolicyContract:
     def test_the_greedy_twin_equals_generate(self, make):
         policy = make()
         expected = policy.model.generate(torch.tensor([SHORT]), max_new_tokens=12, do_sample=False)[0, 3:]
-        assert responses(sample(policy.greedy(), [SHORT])) == [expected.tolist()]
+        assert responses(sample(policy.variant(temperature=0), [SHORT])) == [expected.tolist()]
         assert responses(sample(policy, [SHORT])) == responses(sample(make(), [SHORT]))
 
     def test_tokens_are_drawn_with_the_probabilities_that_are_reported(self, make):

@@ -10,6 +10,8 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
+ON_A_CPU = "rollout.prompts=2 vllm.gpus=[] workers.gpus=[] workers.count=1"
+
 REWARDS = """
 def low(tokens):
     return sum(token < 130 for token in tokens) / len(tokens)

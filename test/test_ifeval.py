@@ -13,9 +13,9 @@ from helpers import shared_data
 from torchrl.envs import TransformedEnv
 
 from torchrl_llm import LLMEnv, Reward
-from torchrl_llm.tasks.ifeval import TASK, _language
-from torchrl_llm.tasks.ifeval._checkers import CHECKERS
-from torchrl_llm.tasks.ifeval._counting import count_capital_words, count_sentences, count_words
+from torchrl_llm.tasks._ifeval import TASK, _language
+from torchrl_llm.tasks._ifeval._checkers import CHECKERS
+from torchrl_llm.tasks._ifeval._counting import count_capital_words, count_sentences, count_words
 
 ENGLISH = "The weather is lovely this morning and the children are playing with their friends."
 GERMAN = "Das Wetter ist heute Morgen wunderschön und die Kinder spielen mit ihren Freunden."
@@ -291,13 +291,13 @@ def test_a_pickled_task_scores_in_a_worker_process(tokenizer):
 def test_it_imports_without_torch_or_langdetect_and_check_names_the_extra():
     program = (
         "import sys; sys.modules.update(torch=None, langdetect=None)\n"
-        "from torchrl_llm.tasks.ifeval import TASK\n"
+        "from torchrl_llm.tasks._ifeval import TASK\n"
         "print('imported')\n"
         f"TASK.check({{'instruction_id_list': ['{NO_COMMA}'], 'kwargs': [{{}}]}})"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout == "imported\n"
-    assert 'pip install ".[ifeval]"' in result.stderr.splitlines()[-1]
+    assert 'pip install "torchrl_llm[ifeval]"' in result.stderr.splitlines()[-1]
 
 
 def test_every_public_prompt_loads():

@@ -43,7 +43,7 @@ def interrupt_and_resume(folder, **options):
 def test_a_missing_package_is_named_with_its_install_command(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     check_loggers(Config())
-    with pytest.raises(ImportError, match=rf'log\.{name} needs .* pip install "\.\[{name}\]"'):
+    with pytest.raises(ImportError, match=rf'log\.{name} needs .* pip install "torchrl_llm\[{name}\]"'):
         check_loggers(Config(log=LogConfig(**{name: True})))
 
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from torchrl_llm import load_prompts
 from torchrl_llm.data import _files
 from torchrl_llm.data._files import read_text
+from torchrl_llm.data._loading import load_responses
 from torchrl_llm.data._values import MAX_ROW_SIZE
-from torchrl_llm.data.prompts import load_responses
 
 ROWS = [{"prompt": 'Café, "two"\nlines', "answer": "007"}, {"prompt": "b", "answer": "1.50"}]
 CELL = '"Café, ""two""\nlines"'

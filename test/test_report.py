@@ -10,9 +10,9 @@ import sys
 import pytest
 from stored_runs import group, sample, write_run
 
+from torchrl_llm.trainers import read_metrics, write_report
+from torchrl_llm.trainers._report._files import NEWEST_FORMAT
 from torchrl_llm.trainers._run_folder import FORMAT
-from torchrl_llm.trainers.report import read_metrics, write_report
-from torchrl_llm.trainers.report._files import NEWEST_FORMAT
 
 ROLLOUTS = "rollouts/step-000001.jsonl"
 
@@ -29,7 +29,7 @@ def contents(*runs):
 
 def test_a_report_loads_no_torch(run):
     code = (
-        "import sys; from torchrl_llm.trainers.report import write_report;"
+        "import sys; from torchrl_llm.trainers import write_report;"
         "write_report([sys.argv[1]], sys.argv[1] + '/report.html'); assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code, run]).returncode == 0

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from stored_runs import HOSTILE, HOSTILE_AS_SHOWN, group, sample, write_run
 
-from torchrl_llm.trainers.report import write_report
+from torchrl_llm.trainers import write_report
 
 
 @pytest.fixture(scope="module")

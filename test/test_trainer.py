@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import ROOT
 from loss_cases import OBJECTIVES
-from runs import metrics, same_weights
+from runs import ON_A_CPU, metrics, same_weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -85,7 +85,10 @@ def test_the_script_trains_exactly_as_the_command_does(run, arguments, tmp_path,
 
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_runs_with_a_tiny_model(run, recipe):
-    steps = run("rollout.max_new_tokens=16 data.max_prompt_tokens=null train.steps=2", recipe=recipe)
+    changes = "rollout.max_new_tokens=16 data.max_prompt_tokens=null train.steps=2"
+    if recipe.startswith("gpu/"):  # real_vllm/test_recipes.py keeps the engine.
+        changes += f" {ON_A_CPU} rollout.backend=transformers vllm.servers=0"
+    steps = run(changes, recipe=recipe)
     assert all(line["grad_norm"] > 0 and "accuracy" in line for line in steps)
 
 
@@ -297,7 +300,7 @@ def test_a_sampler_that_misses_its_updates_is_reported_at_once(arguments, capsys
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
 def test_without_vllm_the_error_gives_the_install_command(run):
-    with pytest.raises(ImportError, match=r'pip install "\.\[vllm\]"'):
+    with pytest.raises(ImportError, match=r'pip install "torchrl_llm\[vllm\]"'):
         run("rollout.backend=vllm")
 
 

@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from torchrl_llm import AddThinkingPrompt, Reward, Tools, calculator
 from torchrl_llm.data._rows import write_object
+from torchrl_llm.trainers._report._files import read_groups
 from torchrl_llm.trainers._transcripts import describe_groups
-from torchrl_llm.trainers.report._files import read_groups
 
 PROMPT = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
 

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from .envs.templates import PromptTemplate as PromptTemplate
     from .envs.thinking import ThinkingTemplate as ThinkingTemplate
     from .envs.tools import Tools as Tools
+    from .modules._precision import use_mixed_precision as use_mixed_precision
+    from .modules._sharding import shard_model as shard_model
     from .modules.policy import TransformersPolicy as TransformersPolicy
-    from .modules.precision import use_mixed_precision as use_mixed_precision
     from .modules.scoring import compute_log_probs as compute_log_probs
-    from .modules.sharding import shard_model as shard_model
     from .modules.vllm.local import VLLMEngine as VLLMEngine
     from .modules.vllm.policy import VLLMPolicy as VLLMPolicy
     from .modules.vllm.servers import VLLMServers as VLLMServers
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from .objectives.grpo import GRPOLoss as GRPOLoss
     from .objectives.objective import Objective as Objective
     from .objectives.objective import policy_objective as policy_objective
-    from .tasks.registry import get_task as get_task
+    from .tasks._registry import get_task as get_task
+    from .tasks.task import Task as Task
 
 _MODULES = {
     "AddThinkingPrompt": "envs.rethinking",
@@ -53,6 +54,7 @@ _MODULES = {
     "SSRReplayBuffer": "data.ssr_buffer",
     "SSRSampler": "data.ssr_sampler",
     "SyncLLMCollector": "collectors.sync",
+    "Task": "tasks.task",
     "ThinkingTemplate": "envs.thinking",
     "Tools": "envs.tools",
     "TransformersPolicy": "modules.policy",
@@ -61,12 +63,12 @@ _MODULES = {
     "VLLMServers": "modules.vllm.servers",
     "calculator": "envs._calculator",
     "compute_log_probs": "modules.scoring",
-    "get_task": "tasks.registry",
+    "get_task": "tasks._registry",
     "load_prompts": "data.prompts",
     "policy_objective": "objectives.objective",
-    "shard_model": "modules.sharding",
+    "shard_model": "modules._sharding",
     "start_ray": "collectors._ray_start",
-    "use_mixed_precision": "modules.precision",
+    "use_mixed_precision": "modules._precision",
 }
 __all__ = list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)

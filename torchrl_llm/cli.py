@@ -6,9 +6,9 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
-from .tasks.registry import TASK_NAMES
+from .tasks._registry import TASK_NAMES
 from .trainers import _commands
-from .trainers._config_files import recipe_names
+from .trainers._config_files import recipes_in_brief
 from .trainers._display import printable
 
 _CONFIG_USAGE = "[RECIPE | FILE.yaml] [key=value ...]"
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("file", metavar="FILE", help="prompts, with a column `response`")
 
     for command in (train, evaluate, preview):
-        recipes = f"a recipe ({', '.join(recipe_names())}) or a YAML file, then any changes to it"
+        recipes = f"a recipe ({recipes_in_brief()}) or a YAML file, then any changes to it"
         command.add_argument("arguments", nargs="*", metavar="ARGUMENT", help=recipes)
     for command in (resume, export, score):
         command.add_argument(

@@ -9,8 +9,6 @@
 # Whoever reaches a Ray cluster's ports can run code on it, so keep it on a network that you trust.
 set -euo pipefail
 exec torchrun --nnodes 2 --nproc-per-node 8 --master-addr "$1" --node-rank "$2" \
-    sota-implementations/grpo/grpo-async.py gsm8k \
-    model.name=Qwen/Qwen2.5-7B-Instruct model.precision=bf16 model.activation_checkpointing=true \
-    rollout.backend=vllm rollout.prompts=512 rollout.max_new_tokens=1024 train.lr=1e-6 train.steps=500 \
-    max_staleness=2 workers.count=48 ray.enabled=true ray.address="$1:6379" ray.cpus=8 ray.gpus=1 \
+    sota-implementations/grpo/grpo-async.py gpu/gsm8k-7b-async rollout.prompts=512 \
+    workers.count=48 "workers.gpus=[]" ray.enabled=true ray.address="$1:6379" ray.cpus=8 ray.gpus=1 \
     run.dir=runs/cluster run.resume=true

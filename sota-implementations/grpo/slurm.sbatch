@@ -5,8 +5,5 @@
 #SBATCH --requeue --signal=B:TERM@600
 
 # Each rank gets SIGTERM through torchrun and saves. run.resume lets a requeued job go on.
-exec torchrun --standalone --nproc-per-node 4 sota-implementations/grpo/grpo-async.py gsm8k \
-    model.name=Qwen/Qwen2.5-7B-Instruct model.precision=bf16 model.activation_checkpointing=true \
-    rollout.backend=vllm rollout.prompts=64 rollout.max_new_tokens=1024 train.lr=1e-6 train.steps=500 \
-    max_staleness=2 workers.count=4 "workers.gpus=[4,5,6,7]" workers.weights_dir=/dev/shm \
-    run.dir="runs/job-$SLURM_JOB_ID" run.resume=true
+exec torchrun --standalone --nproc-per-node 4 sota-implementations/grpo/grpo-async.py gpu/gsm8k-7b-async \
+    workers.weights_dir=/dev/shm run.dir="runs/job-$SLURM_JOB_ID" run.resume=true

@@ -33,6 +33,6 @@ class TestTheContract(PolicyContract):
 def test_the_check_of_a_sync_would_notice_a_stale_prefix_cache(base_policy):
     base_policy.update_weights(contract_model(seed=3))
     sample(base_policy, [LONG])
-    base_policy.engine.load_weights(newer := contract_model(seed=4))
+    base_policy.engine._load_weights(newer := contract_model(seed=4))
     with pytest.raises(AssertionError):
         assert_sampler_is_exact(newer, sample(base_policy, [LONG]))

@@ -6,12 +6,13 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
-from torchrl.data import ReplayBuffer
+from torchrl.data import RayReplayBuffer, ReplayBuffer
 from torchrl.envs import EnvBase, TransformedEnv
 
 from .._checks import check_count, check_format
+from ..data._buffer_link import check_capacity, link
 from ..data._rows import stack_rows
-from ..data.advantage import check_buffer
+from ..data.advantage import MCAdvantage
 
 
 class GroupCollector(BaseCollector):
@@ -89,6 +90,20 @@ class GroupCollector(BaseCollector):
 
     def getattr_rb(self, name: str) -> Any:
         return getattr(self.replay_buffer, name)
+
+
+def check_buffer(buffer: ReplayBuffer, group_size: int) -> None:
+    """Refuse, before anything is sampled, a buffer that could never take this env's groups."""
+    if isinstance(buffer, RayReplayBuffer):  # Its transform is in an actor, and checks at the first write.
+        return
+    for transform in buffer.transform.modules():
+        if isinstance(transform, MCAdvantage):
+            if transform.grpo_size != group_size:
+                raise ValueError(
+                    f"grpo_size is {transform.grpo_size}, but the env's group_size is {group_size}"
+                )
+            check_capacity(buffer, group_size)
+            link(buffer, transform)
 
 
 def layers_of(env: EnvBase) -> list[Any]:

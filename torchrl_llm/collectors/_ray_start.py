@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+from .._extras import require_extra
 from .._lifeline import child_environment, end_with_this_process, is_of_torchrun, scratch_folder
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -15,12 +16,9 @@ _MOST_STORE_BYTES = 8 << 30
 
 
 def import_ray() -> Any:
-    try:
-        import ray
-    except ImportError:
-        raise ImportError(
-            'Ray is not installed: in a clone of torchrl_llm, run pip install ".[ray]"'
-        ) from None
+    require_extra("ray", "collecting with Ray")
+    import ray
+
     return ray
 
 

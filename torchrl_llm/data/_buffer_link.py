@@ -7,7 +7,6 @@ mends those two methods on that one instance.
 
 import functools
 import inspect
-from collections.abc import Iterator
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -19,10 +18,6 @@ from ._rows import rows_of, stack_rows
 _SEARCHED_FRAMES = 16
 
 
-def transforms_of(buffer: ReplayBuffer) -> Iterator[Any]:
-    return buffer.transform.modules()
-
-
 def calling_buffer(transform: Any) -> tuple[ReplayBuffer | None, TensorDictBase | None]:
     """The buffer that is calling this transform and, if it does so in `add`, what it was given."""
     frame = inspect.currentframe()
@@ -31,10 +26,15 @@ def calling_buffer(transform: Any) -> tuple[ReplayBuffer | None, TensorDictBase 
             break
         if frame.f_code.co_name in ("add", "extend", "load_state_dict", "loads"):
             caller = frame.f_locals.get("self")
-            if isinstance(caller, ReplayBuffer) and any(one is transform for one in transforms_of(caller)):
+            if isinstance(caller, ReplayBuffer) and transform in caller.transform.modules():
                 return caller, frame.f_locals["data"] if frame.f_code.co_name == "add" else None
         frame = frame.f_back
     return None, None
+
+
+def check_capacity(buffer: ReplayBuffer, rows: int) -> None:
+    if buffer.storage.max_size < rows:
+        raise ValueError(f"the buffer holds {buffer.storage.max_size} rows, too few for a group of {rows}")
 
 
 def link(buffer: ReplayBuffer, transform: Any) -> None:

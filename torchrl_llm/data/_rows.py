@@ -1,4 +1,4 @@
-"""The row contract: key names, and moving between batches and rows. See docs/rows.md."""
+"""The row contract: key names, and moving between batches and rows. See docs/parts.md."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torchrl.data import RayReplayBuffer, ReplayBuffer
 from torchrl.envs import Transform
 
 from .._checks import check_choice, check_count, check_format
 from .._functions import FileFunction
-from ._buffer_link import calling_buffer, link, transforms_of
+from ._buffer_link import calling_buffer, check_capacity, link
 from ._episodes import is_whole, turn_of
 from ._estimators import EPSILON, ESTIMATORS, Estimator, is_flat
 from ._plain_rows import from_plain, to_plain
 from ._rows import PROMPT, REWARD, TRUNCATED, Key, read, rows_of, stack_rows
 
-Episode = list[TensorDictBase]
+_Episode = list[TensorDictBase]
 
 # Buffers run their transforms outside their own lock. One on the instance would keep it from pickling.
 _lock = threading.RLock()
@@ -29,7 +28,7 @@ _lock = threading.RLock()
 @dataclass
 class _Group:
     source: object = None
-    episodes: dict[object, Episode] = field(default_factory=dict)
+    episodes: dict[object, _Episode] = field(default_factory=dict)
 
     def copy(self) -> "_Group":
         return _Group(self.source, {key: list(rows) for key, rows in self.episodes.items()})
@@ -124,7 +123,7 @@ class MCAdvantage(Transform):
     def _inv_call(self, tensordict: TensorDictBase | None) -> TensorDictBase | None:
         buffer, added = calling_buffer(self)
         if buffer is not None:
-            _check_capacity(buffer, self.grpo_size)
+            check_capacity(buffer, self.grpo_size)
             link(buffer, self)
             if added is not None:
                 buffer.add(added)  # The mended one, in place of the call that is under way.
@@ -137,7 +136,7 @@ class MCAdvantage(Transform):
             complete = {key: group for key, group in touched.items() if self._is_complete(key, group)}
             groups = [list(group.episodes.values()) for group in complete.values()]
             if buffer is not None and groups:
-                _check_capacity(buffer, max(sum(map(len, group)) for group in groups))
+                check_capacity(buffer, max(sum(map(len, group)) for group in groups))
             released = self._release(groups)
             self._held |= touched
             for key in complete:
@@ -163,7 +162,7 @@ class MCAdvantage(Transform):
             )
         return len(group.episodes) == self.grpo_size and all(map(is_whole, group.episodes.values()))
 
-    def _release(self, groups: list[list[Episode]]) -> list[TensorDictBase]:
+    def _release(self, groups: list[list[_Episode]]) -> list[TensorDictBase]:
         if not groups:
             return []
         returns = torch.tensor(
@@ -234,22 +233,3 @@ def _source(row: TensorDictBase, is_first: bool) -> object:
         return int(prompt_id)
     prompt = read(row, PROMPT, None)
     return tuple(prompt.tolist()) if is_first and prompt is not None else None
-
-
-def _check_capacity(buffer: ReplayBuffer, rows: int) -> None:
-    if buffer.storage.max_size < rows:
-        raise ValueError(f"the buffer holds {buffer.storage.max_size} rows, too few for a group of {rows}")
-
-
-def check_buffer(buffer: ReplayBuffer, group_size: int) -> None:
-    """Refuse, before anything is sampled, a buffer that could never take this env's groups."""
-    if isinstance(buffer, RayReplayBuffer):  # Its transform is in an actor, and checks at the first write.
-        return
-    for transform in transforms_of(buffer):
-        if isinstance(transform, MCAdvantage):
-            if transform.grpo_size != group_size:
-                raise ValueError(
-                    f"grpo_size is {transform.grpo_size}, but the env's group_size is {group_size}"
-                )
-            _check_capacity(buffer, group_size)
-            link(buffer, transform)

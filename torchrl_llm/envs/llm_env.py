@@ -16,7 +16,7 @@ from ..data.prompts import load_prompts
 from ._chat import ChatEncoder, Draft, Messages
 from ._schedule import Schedule
 
-Template = Callable[[Draft, Mapping[str, Any]], None]
+_Template = Callable[[Draft, Mapping[str, Any]], None]
 
 _OBJECTS = ("context", "messages", "prompt", "answer", "info")
 _INTEGERS = ("prompt_id", "group_id", "episode_id", "turn", "episode_tokens")
@@ -83,7 +83,7 @@ class LLMEnv(EnvBase):
         self._encoder = ChatEncoder(tokenizer)
         self._schedule = Schedule(len(self.prompts), shuffle, seed)
         self._group: _Group | None = None
-        self._templates: list[Template] = []
+        self._templates: list[_Template] = []
         self._chat_options: dict[str, Any] = {}
         self._opening_tag = ""
         self._make_specs()
@@ -109,7 +109,7 @@ class LLMEnv(EnvBase):
         for name, spec in specs.items():
             setattr(self, name, spec)
 
-    def _apply_first(self, template: Template) -> None:
+    def _apply_first(self, template: _Template) -> None:
         """Have the coming reset apply a template. Only the env can replace a prompt that gets too long."""
         self._templates.insert(0, template)
 
@@ -123,7 +123,7 @@ class LLMEnv(EnvBase):
         # TorchRL discards the rows that were not asked for, so they take no episode.
         return stack_rows(self._start_episode(templates) if start else _blank_row() for start in starts)
 
-    def _start_episode(self, templates: list[Template]) -> TensorDictBase:
+    def _start_episode(self, templates: list[_Template]) -> TensorDictBase:
         if self._group is None or not self._group.episodes_left:
             self._group = self._start_group(templates)
         group = self._group
@@ -134,7 +134,7 @@ class LLMEnv(EnvBase):
         objects = (group.context, messages, record["prompt"], record.get("answer"), info)
         return _make_row(objects, (group.prompt_id, group.group_id, self._schedule.next_id(), 0, 0))
 
-    def _draft(self, record: Mapping[str, Any], templates: list[Template]) -> Draft:
+    def _draft(self, record: Mapping[str, Any], templates: list[_Template]) -> Draft:
         prompt = record["prompt"]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         draft = Draft([{**message, "content": message.get("content") or ""} for message in messages])
@@ -149,7 +149,7 @@ class LLMEnv(EnvBase):
             messages = messages[:-1]
         return self._encoder.encode(Draft(messages, self._chat_options, self._opening_tag))
 
-    def _start_group(self, templates: list[Template]) -> _Group:
+    def _start_group(self, templates: list[_Template]) -> _Group:
         too_long: set[int] = set()
         while len(too_long) < len(self.prompts):
             index = self._schedule.next_prompt()

@@ -102,9 +102,6 @@ class BasePolicy(TensorDictModuleBase):
         twin.set_seed(seed)
         return twin
 
-    def greedy(self) -> Self:
-        return self.variant(temperature=0)
-
     def _check_temperature(self, temperature: float) -> None:
         check_number("temperature", temperature)
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ._attention import IMPLEMENTATION
-from .precision import is_mixed
+from ._precision import is_mixed
 
 
 @contextmanager

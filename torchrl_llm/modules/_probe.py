@@ -15,8 +15,8 @@ from ._limits import check_model, depends_on_packed_index
 from ._mode import borrowed, replaced
 from ._passes import PaddedPass, Pass, TreePass, input_device
 from ._plain_decoders import CacheDecoder, RecomputingDecoder
+from ._precision import is_mixed
 from ._shared_decoder import SharedPromptDecoder
-from .precision import is_mixed
 
 logger = logging.getLogger("torchrl_llm")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data._turn import Turn
 from ._micro_batches import Budget
 from ._scorer import Request, Scorer
-from .sharding import is_sharded
+from ._sharding import is_sharded
 
 # A pass borrows its model, and the threads of an async worker share one reference.
 _lock = threading.RLock()

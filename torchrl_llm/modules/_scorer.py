@@ -14,7 +14,7 @@ from ._micro_batches import Budget, split
 from ._mode import borrowed
 from ._passes import PaddedPass, TreePass, input_device
 from ._probe import find_paths
-from .sharding import passes_behind
+from ._sharding import passes_behind
 
 
 @dataclass(frozen=True)

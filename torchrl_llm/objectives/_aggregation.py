@@ -1,15 +1,13 @@
 """From the token counts of a batch's episodes to the weight of a token in each."""
 
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._checks import check_choice, check_count
 from .._functions import FileFunction
-
-Aggregation = Callable[[Tensor], Tensor]
+from ._types import Aggregation
 
 _DEFAULT_FIXED_LENGTH = 1024
 

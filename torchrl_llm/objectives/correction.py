@@ -38,6 +38,6 @@ class ImportanceCorrection:
             log_ratio = log_ratio.sum().expand_as(log_ratio)
         ratio = bounded_exp(log_ratio)
         outside = (ratio < self.low) | (ratio > self.high)
-        return ratio.masked_fill(outside, 0) if self.mode == "mask" else ratio.clamp(
-            self.low, self.high
-        ), outside
+        if self.mode == "mask":
+            return ratio.masked_fill(outside, 0), outside
+        return ratio.clamp(self.low, self.high), outside

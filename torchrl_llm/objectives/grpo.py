@@ -18,14 +18,14 @@ from ..modules._micro_batches import Budget
 from ..modules._passes import input_device
 from ..modules._reference import Frozen, has_adapter
 from ..modules._scorer import Scorer
-from ..modules.sharding import is_sharded, ranks_that_add_up
-from ._aggregation import Aggregation, find_aggregation
+from ..modules._sharding import is_sharded, ranks_that_add_up
+from ._aggregation import find_aggregation
+from ._binding import bind
 from ._terms import Sums, Terms, Unit, sum_of_losses
 from ._training_rows import Keys, TrainingRow
+from ._types import Aggregation
 from ._units import make_units, with_other_ranks
-from .built_in import BUILT_IN
 from .correction import ImportanceCorrection
-from .objective import _bind
 
 
 class GRPOLoss(LossModule):
@@ -84,9 +84,7 @@ class GRPOLoss(LossModule):
         **options: Any,
     ) -> None:
         super().__init__()
-        bound = _bind(
-            objective, options, BUILT_IN, list(inspect.signature(GRPOLoss.__init__).parameters)[2:-1]
-        )
+        bound = bind(objective, options, list(inspect.signature(GRPOLoss.__init__).parameters)[2:-1])
         check_number("kl_to_ref_coeff", kl_to_ref_coeff)
         check_number("kl_to_inference_coeff", kl_to_inference_coeff)
         check_number("entropy_coeff", entropy_coeff)

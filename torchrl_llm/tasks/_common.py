@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+Prompts = list[dict[str, Any]]
+
 
 def follows_format(well_formed: bool, finish_reason: str | None) -> bool:
     """It gives one answer in the format that was asked for, and ends by itself."""

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..data.prompts import load_prompts
-
-Prompts = list[dict[str, Any]]
+from ._common import Prompts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +38,11 @@ class Task:
                 raise ValueError(f"this task has no {split!r} prompts of its own: set data.train")
             source = self.sources[split]
         prompts = load_prompts(source() if callable(source) else source, **options)
-        if checked and (problem := self.first_problem(prompts)):
+        if checked and (problem := self._first_problem(prompts)):
             raise ValueError(f"{source if isinstance(source, str | os.PathLike) else split}, {problem}")
         return prompts
 
-    def first_problem(self, prompts: Prompts) -> str | None:
+    def _first_problem(self, prompts: Prompts) -> str | None:
         """Which prompt this task cannot score, and why."""
         for number, prompt in enumerate(prompts, 1):
             try:

@@ -1,4 +1,4 @@
-"""Warns when a run's metrics show that it has stopped learning. docs/reports.md lists the rules."""
+"""Warns when a run's metrics show that it has stopped learning. docs/runs.md lists the rules."""
 
 import math
 import statistics

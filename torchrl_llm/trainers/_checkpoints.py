@@ -1,4 +1,4 @@
-"""A run's checkpoints. docs/checkpoints.md describes the format. This module loads without torch."""
+"""A run's checkpoints. docs/runs.md describes the format. This module loads without torch."""
 
 import json
 import re

@@ -8,14 +8,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from .._checks import check_count
-from ..tasks.registry import get_task
+from ..tasks._registry import get_task
 from ._config_files import load_config, recipe_names
 from ._display import printable
 from ._loggers import check_loggers
+from ._report import write_report
 from ._run_folder import check_available
 from ._saved_runs import load_run, read_record, run_of
 from .config import Config
-from .report import write_report
 
 
 def _quietly_load_models() -> None:

@@ -24,7 +24,13 @@ Setting = tuple[str, Any, str]
 
 
 def recipe_names() -> list[str]:
-    return sorted(path.stem for path in _RECIPES.glob("*.yaml"))
+    return sorted(
+        path.relative_to(_RECIPES).as_posix().removesuffix(".yaml") for path in _RECIPES.rglob("[!_]*.yaml")
+    )
+
+
+def recipes_in_brief() -> str:
+    return ", ".join([*(name for name in recipe_names() if "/" not in name), "gpu/TASK-SIZE-MODE"])
 
 
 def load_config(arguments: Sequence[str] = (), *, default: str | Path = "demo") -> Config:
@@ -85,7 +91,8 @@ def _locate(source: str, folder: Path) -> Path:
     if path.suffix in (".yaml", ".yml"):
         raise FileNotFoundError(f"there is no file {path}")
     raise ValueError(
-        f"{source!r} is not a YAML file, key=value, or one of the recipes {', '.join(recipe_names())}"
+        f"{source!r} is not a YAML file, key=value, or one of the recipes {recipes_in_brief()}; "
+        f"the nearest is {nearest(source, recipe_names())!r}"
     )
 
 

@@ -15,8 +15,8 @@ from ..envs.reward import Reward
 from ..envs.templates import PromptTemplate
 from ..envs.thinking import ThinkingTemplate
 from ..envs.tools import Tools
-from ..tasks.registry import get_task
-from ..tasks.task import Prompts
+from ..tasks._common import Prompts
+from ..tasks._registry import get_task
 from ._model_setup import for_workers, load_for_sampler, reference_is_the_learner, samples_beside_learner
 from ._scoring_setup import answer_format, reward_options
 from .config import Config

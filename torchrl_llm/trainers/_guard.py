@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from ..modules.precision import compute_dtype
+from ..modules._precision import compute_dtype
 
 # Well above what rounding gives: about 1e-6 in fp32, and 1e-2 in bf16.
 _FP32_GAP, _HALF_GAP = 1e-3, 0.15

@@ -11,8 +11,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..data._rows import rows_of
+from ..modules._sharding import ranks_that_add_up
 from ..modules._weights import StreamedWeights, Weights
-from ..modules.sharding import ranks_that_add_up
 from ..objectives.grpo import GRPOLoss
 from ._metrics import mean
 from ._ranks import Ranks, rank_count

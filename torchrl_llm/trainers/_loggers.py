@@ -1,13 +1,13 @@
 """Sends metrics and transcripts to TorchRL's loggers."""
 
 import html
-import importlib.util
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .._extras import require_extra
 from ._display import printable
 from .config import Config
 
@@ -19,11 +19,8 @@ _TRANSCRIPTS = "transcripts"
 
 def check_loggers(config: Config) -> None:
     for name, is_wanted in (("tensorboard", config.log.tensorboard), ("wandb", config.log.wandb)):
-        # W&B leaves folders named `wandb` behind, which import as packages without an origin.
-        if is_wanted and getattr(importlib.util.find_spec(name), "origin", None) is None:
-            raise ImportError(
-                f'log.{name} needs the package {name}: in the torchrl_llm folder, run pip install ".[{name}]"'
-            )
+        if is_wanted:
+            require_extra(name, f"log.{name}")
 
 
 class Loggers:

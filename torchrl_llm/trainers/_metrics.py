@@ -22,14 +22,14 @@ def episodes_of(rows: Rows) -> list[Rows]:
     return [[rows[index] for index in indices] for indices in find_episodes(rows)]
 
 
-def _total(episode: Rows, key: Key) -> float:
+def total(episode: Rows, key: Key) -> float:
     return sum(float(read(row, key)) for row in episode)
 
 
 def rollout_metrics(rows: Rows) -> dict[str, float]:
     """Over all that was sampled, whatever the buffer then dropped."""
     episodes = episodes_of(rows)
-    returns = [_total(episode, REWARD) for episode in episodes]
+    returns = [total(episode, REWARD) for episode in episodes]
     groups: dict[int, set[float]] = {}
     for episode, value in zip(episodes, returns, strict=True):
         groups.setdefault(int(episode[0]["group_id"]), set()).update([] if math.isnan(value) else [value])
@@ -37,7 +37,7 @@ def rollout_metrics(rows: Rows) -> dict[str, float]:
 
     metrics = {"reward": mean(returns)}
     for name in read(rows[0], ("next", "reward_parts"), {}).keys():  # noqa: SIM118 (a TensorDict iterates over rows)
-        metrics[f"reward/{name}"] = mean(_total(one, ("next", "reward_parts", name)) for one in episodes)
+        metrics[f"reward/{name}"] = mean(total(one, ("next", "reward_parts", name)) for one in episodes)
     if read(rows[0], ("next", "correct"), None) is not None:
         metrics["accuracy"] = mean(float(episode[-1]["next", "correct"]) for episode in episodes)
     if read(rows[0], "rethinking", None) is not None:

@@ -1,7 +1,6 @@
 """From a config to its models, with the options for memory and precision, and back to a saved model."""
 
 import copy
-import importlib.util
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +11,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .._extras import require_extra
+from ..modules._precision import use_mixed_precision
 from ..modules._reference import has_adapter
+from ..modules._sharding import is_sharded, shard_model
 from ..modules._weights import Weights, copy_weights, write_adapter, write_checkpoint
-from ..modules.precision import use_mixed_precision
-from ..modules.sharding import is_sharded, shard_model
 from ._memory import LOADING, advising
 from ._ranks import join_ranks, rank_count
 from ._snapshots import generators_untouched
@@ -90,10 +90,7 @@ def load_whole(config: Config, device: torch.device) -> Any:
 
 
 def _load_in_4bit(config: Config, dtype: torch.dtype, device: torch.device) -> Any:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise ImportError(
-            '4-bit weights need bitsandbytes: in a clone of torchrl_llm, run pip install ".[4bit]"'
-        )
+    require_extra("4bit", "model.load_in_4bit")
     quantization = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )

@@ -6,8 +6,8 @@ from torch import nn
 from transformers.utils.logging import disable_progress_bar
 
 from ..modules._base_policy import BasePolicy
+from ..modules._sharding import is_sharded
 from ..modules.policy import TransformersPolicy
-from ..modules.sharding import is_sharded
 from ._model_setup import frozen_copy, load_for_sampler, load_tokenizer
 from .config import Config
 

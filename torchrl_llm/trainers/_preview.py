@@ -8,7 +8,7 @@ from torchrl.envs import Compose, TransformedEnv
 from ..data._rows import read
 from ..envs._judge import Judge
 from ..envs.llm_env import LLMEnv
-from ..tasks.registry import get_task
+from ..tasks._registry import get_task
 from ._display import printable
 from ._env_setup import dialogue_transforms
 from ._model_setup import load_tokenizer
@@ -20,7 +20,7 @@ from .config import Config
 def preview(config: Config, count: int) -> Iterator[str]:
     """Lines to print. The model's weights are not loaded."""
     prompts, limit = load_split(config, "train", checked=False), config.data.max_prompt_tokens
-    problem = get_task(config.task).first_problem(prompts) if uses_tasks_reward(config) else None
+    problem = get_task(config.task)._first_problem(prompts) if uses_tasks_reward(config) else None
     if problem:
         warnings.warn(
             f"training would stop, since the task {config.task} cannot score {problem}", stacklevel=2

@@ -1,4 +1,4 @@
-"""What a run leaves on disk. docs/training.md describes the format. This module loads without torch."""
+"""What a run leaves on disk. docs/runs.md describes the format. This module loads without torch."""
 
 import contextlib
 import itertools
@@ -20,9 +20,9 @@ import filelock
 
 from ._config_files import config_text
 from ._disk import UNFINISHED, flush, remove_folder, write_whole
+from ._report import read_metrics
 from ._saved_runs import FORMAT, allowed_changes, read_record
 from .config import Config
-from .report import read_metrics
 
 _LOCK = "run.lock"
 _CHANGED = {

@@ -7,10 +7,10 @@ from contextlib import closing
 from typing import Any
 
 from ..data._answers import parse
-from ..data.prompts import load_responses
+from ..data._loading import load_responses
 from ..envs._judge import Judge, make_sample
 from ..envs._scorers import Sample
-from ..tasks.registry import get_task
+from ..tasks._registry import get_task
 from ._scoring_setup import answer_format, column_options, reward_options, with_all_columns
 from .config import Config
 

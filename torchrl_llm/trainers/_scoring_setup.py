@@ -6,8 +6,8 @@ import re
 import warnings
 from typing import Any
 
-from ..tasks.registry import get_task
-from ..tasks.task import Prompts
+from ..tasks._common import Prompts
+from ..tasks._registry import get_task
 from .config import Config
 
 
@@ -73,7 +73,7 @@ def reward_options(config: Config, prompts: Prompts) -> dict[str, Any] | None:
     if config.reward is None and config.interaction is not None:
         return None
     correct: Any = task.correct
-    if config.reward is not None and (problem := task.first_problem(prompts)):
+    if config.reward is not None and (problem := task._first_problem(prompts)):
         warnings.warn(
             f"there is no accuracy, since the task {config.task} cannot judge {problem}", stacklevel=2
         )

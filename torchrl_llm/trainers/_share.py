@@ -11,8 +11,8 @@ from torch import Tensor, distributed
 
 from ..data._packed_rows import pack_rows, unpack_rows
 from ..data._rows import rows_of, stack_rows
+from ..modules._sharding import is_sharded
 from ..modules._weights import base_weights, changing_weights
-from ..modules.sharding import is_sharded
 from ..objectives.grpo import GRPOLoss
 from ._memory import SCORING, TRAINING, UPDATING, advising
 from ._shard_files import ShardReader, local, write_shard

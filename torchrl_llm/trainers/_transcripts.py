@@ -1,4 +1,4 @@
-"""Turns sampled groups into text, for `rollouts/`. docs/reports.md describes the format."""
+"""Turns sampled groups into text, for `rollouts/`. docs/runs.md describes the format."""
 
 import json
 import math
@@ -7,8 +7,8 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from ..data._rows import PROMPT, RESPONSE, REWARD, Key, read
-from ._metrics import Rows, episodes_of
+from ..data._rows import PROMPT, RESPONSE, REWARD, read
+from ._metrics import Rows, episodes_of, total
 
 Ids = list[int]
 Piece = dict[str, str]
@@ -81,8 +81,8 @@ def _scores(episode: Rows, advantages: Mapping[int, float]) -> dict[str, Any]:
     correct, episode_id = read(last, ("next", "correct"), None), read(last, "episode_id", None)
     names = list(read(last, _PARTS, {}).keys())
     return {
-        "reward": _number(_total(episode, REWARD)),
-        "parts": {name: _number(_total(episode, (*_PARTS, name))) for name in names},
+        "reward": _number(total(episode, REWARD)),
+        "parts": {name: _number(total(episode, (*_PARTS, name))) for name in names},
         "correct": None if correct is None else bool(correct),
         "advantage": None if episode_id is None else _number(advantages.get(int(episode_id), math.nan)),
         "finish_reason": read(last, "finish_reason", None),
@@ -109,12 +109,8 @@ def _turns(episode: Rows, group_prompt: Ids, decoder: _Decoder) -> list[list[Pie
     return turns
 
 
-def _total(episode: Rows, key: Key) -> float:
-    return sum(float(read(row, key)) for row in episode)
-
-
 def _is_flat(episodes: list[Rows]) -> bool:
-    rewards = [_total(episode, REWARD) for episode in episodes]
+    rewards = [total(episode, REWARD) for episode in episodes]
     return len({reward for reward in rewards if not math.isnan(reward)}) < 2
 
 

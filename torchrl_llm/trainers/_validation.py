@@ -6,7 +6,7 @@ from typing import Any
 
 from .._checks import check_choice, check_count, check_number, check_staleness
 from ..data._answers import FORMATS
-from ..tasks.registry import get_task
+from ..tasks._registry import get_task
 from ._scoring_setup import answer_format
 from .config import Config
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torchrl.data import ReplayBuffer
 
+from ..collectors._base import check_buffer
 from ..collectors.sync import SyncLLMCollector
-from ..data.advantage import check_buffer
 from ..objectives.grpo import GRPOLoss
 from ._checkpoints import Checkpoints
 from ._collecting import Collector, QueueWatch, collect
@@ -20,10 +20,10 @@ from ._journal import Journal
 from ._keeper import Keeper
 from ._learner import Learner, rate_factor
 from ._ranks import is_leader
+from ._report import write_report
 from ._run_folder import RunFolder
 from ._signals import Interruptions
 from .config import Config
-from .report import write_report
 
 _MOST_EMPTY_STEPS = 10
 

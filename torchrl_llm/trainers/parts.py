@@ -18,19 +18,32 @@ from ..envs.llm_env import LLMEnv
 from ..modules._base_policy import BasePolicy
 from ..objectives.correction import ImportanceCorrection
 from ..objectives.grpo import GRPOLoss
-from ..tasks.task import Prompts
-from ._env_setup import env_options as env_options
-from ._env_setup import make_transforms as make_transforms
+from ..tasks._common import Prompts
+from ._env_setup import env_options, make_transforms
 from ._evaluation import EvalPolicy
-from ._model_setup import for_workers, reference_is_the_learner
-from ._model_setup import load_model as load_model
-from ._model_setup import make_reference as make_reference
-from ._policy_setup import load_policy as load_policy
-from ._policy_setup import make_policy as make_policy
-from ._ranks import is_leader as is_leader
-from ._scoring_setup import load_splits as load_splits
+from ._model_setup import for_workers, load_model, make_reference, reference_is_the_learner
+from ._policy_setup import load_policy, make_policy
+from ._ranks import is_leader
+from ._scoring_setup import load_splits
 from ._validation import staleness
 from .config import Config
+
+__all__ = [
+    "advantage_options",
+    "collector_options",
+    "env_options",
+    "is_leader",
+    "load_model",
+    "load_splits",
+    "loss_options",
+    "make_buffer",
+    "make_eval_collector",
+    "make_optimizer",
+    "make_parts",
+    "make_policy",
+    "make_reference",
+    "make_transforms",
+]
 
 _UNBOUNDED_ROWS = 1 << 30
 
@@ -56,12 +69,14 @@ def loss_options(config: Config, reference: nn.Module | None) -> dict[str, Any]:
 
 
 def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
+    """An `SSRReplayBuffer` with `replay.enabled`, or else a plain buffer without a limit."""
     if config.replay.enabled:
         return SSRReplayBuffer(transform=advantage, seed=config.seed, **_without(config.replay, "enabled"))
     return ReplayBuffer(storage=LazyStackStorage(_UNBOUNDED_ROWS), transform=advantage)
 
 
 def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    """AdamW, on the parameters that require a gradient."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return torch.optim.AdamW(trained, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True)
 

@@ -78,7 +78,7 @@ class Client:
                     return json.loads(text) if text.startswith(("{", "[")) else None
                 cause = f"HTTP {status}: {text[:300]}"
                 if status < 500 and status != 429:
-                    hint = "; docs/vllm.md says how to start it" if status == 404 else ""
+                    hint = "; docs/scaling.md says how to start it" if status == 404 else ""
                     raise ServerError(call.url, f"refused {call.route} with {cause}{hint}")
         raise ServerError(
             call.url, f"failed {call.route} in each of {self.retries + 1} tries; the last: {cause}"

@@ -13,10 +13,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from ..._extras import require_extra
 from ..._lifeline import scratch_folder
+from .._precision import compute_dtype
 from .._reference import has_adapter
 from .._weights import write_checkpoint
-from ..precision import compute_dtype
 
 SUPPORTED = ((0, 32), (0, 35))
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -39,33 +40,29 @@ Completion = tuple[list[int], list[float]]
 
 
 class Engine(Protocol):
-    max_model_len: int
-    remake: Callable[[], "Engine"]
+    _max_model_len: int
+    _remake: Callable[[], "Engine"]
     """Makes an engine with the same settings, also in another process."""
 
-    def start(self, model: nn.Module, tokenizer: Any) -> None:
+    def _start(self, model: nn.Module, tokenizer: Any) -> None:
         """Afterwards the engine has the model's base weights."""
 
-    def generate(self, requests: Sequence[Request]) -> list[Completion]: ...
+    def _generate(self, requests: Sequence[Request]) -> list[Completion]: ...
 
-    def load_weights(self, model: nn.Module) -> None: ...
+    def _load_weights(self, model: nn.Module) -> None: ...
 
-    def load_adapter(self, model: nn.Module) -> None: ...
+    def _load_adapter(self, model: nn.Module) -> None: ...
 
-    def clear_prefix_cache(self) -> None: ...
+    def _clear_prefix_cache(self) -> None: ...
 
-    def rest(self) -> None: ...
+    def _rest(self) -> None: ...
 
     def close(self) -> None: ...
 
 
 def require_vllm() -> None:
-    try:
-        version = importlib.metadata.version("vllm")
-    except importlib.metadata.PackageNotFoundError:
-        raise ImportError(
-            'vLLM is not installed: in a clone of torchrl_llm, run pip install ".[vllm]"'
-        ) from None
+    require_extra("vllm", "sampling with vLLM")
+    version = importlib.metadata.version("vllm")
     if not SUPPORTED[0] <= tuple(map(int, version.split(".")[:2])) <= SUPPORTED[1]:
         warnings.warn(
             f"vLLM {version} is outside the supported 0.32 to 0.35: watch log_prob_gap", stacklevel=2

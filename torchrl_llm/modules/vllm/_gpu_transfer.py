@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._precision import compute_dtype
 from .._weights import checkpoint_weights
-from ..precision import compute_dtype
 from ._launch import free_port
 
 

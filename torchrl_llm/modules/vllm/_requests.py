@@ -14,7 +14,7 @@ Row = tuple[tuple[int, ...], Sample]
 
 def extend(engine: Engine, rows: Sequence[Row], most_tokens: int) -> None:
     requests = [_request(context, sample, most_tokens) for context, sample in rows]
-    for (_, sample), completion in zip(rows, engine.generate(requests), strict=True):
+    for (_, sample), completion in zip(rows, engine._generate(requests), strict=True):
         # Our rules decide where the response ends, since an engine may notice a stop string late.
         for token, log_prob in zip(*completion, strict=True):
             if sample.finish_reason is None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._precision import compute_dtype
 from .._weights import checkpoint_weights, write_adapter
-from ..precision import compute_dtype
 from ._engine import (
     Completion,
     Engine,
@@ -38,15 +38,15 @@ class VLLMEngine:
         require_vllm()
         check_options(options)
         self._options = options
-        self.remake: Callable[[], Engine] = functools.partial(VLLMEngine, sleep=False, **options)
+        self._remake: Callable[[], Engine] = functools.partial(VLLMEngine, sleep=False, **options)
         self._sleeps = torch.cuda.is_available() if sleep is None else sleep
         self._asleep: set[str] = set()
         self._adapter: Any = None
         self._llm: Any = None
 
-    def start(self, model: nn.Module, tokenizer: Any) -> None:
+    def _start(self, model: nn.Module, tokenizer: Any) -> None:
         if self._llm is not None:
-            raise ValueError("this engine already serves a policy: use policy.greedy() for a second one")
+            raise ValueError("this engine already serves a policy: use policy.variant for a second one")
         on_gpu = {"gpu_memory_utilization": 0.4, "enable_sleep_mode": self._sleeps}
         arguments = engine_arguments(model, (on_gpu if torch.cuda.is_available() else {}) | self._options)
         self._scratch = Scratch(None)
@@ -65,10 +65,10 @@ class VLLMEngine:
             if not chose_interface:
                 del os.environ["GLOO_SOCKET_IFNAME"]
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(_is_of_interest)
-        self.max_model_len: int = self._llm.llm_engine.model_config.max_model_len
+        self._max_model_len: int = self._llm.llm_engine.model_config.max_model_len
         self._scratch.drop_older()
 
-    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
         from vllm import SamplingParams
 
         self._wake(*_PARTS)
@@ -83,12 +83,12 @@ class VLLMEngine:
             for one in (result.outputs[0] for result in results)
         ]
 
-    def load_weights(self, model: nn.Module) -> None:
+    def _load_weights(self, model: nn.Module) -> None:
         self._wake("weights")
         weights = checkpoint_weights(model, compute_dtype(model))
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
 
-    def load_adapter(self, model: nn.Module) -> None:
+    def _load_adapter(self, model: nn.Module) -> None:
         from vllm.lora.request import LoRARequest
 
         self._wake("weights")
@@ -99,11 +99,11 @@ class VLLMEngine:
         self._llm.llm_engine.add_lora(self._adapter)
         self._scratch.drop_older()
 
-    def clear_prefix_cache(self) -> None:
+    def _clear_prefix_cache(self) -> None:
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM did not clear its prefix cache, so it would sample from old weights")
 
-    def rest(self) -> None:
+    def _rest(self) -> None:
         if self._sleeps and self._asleep != set(_PARTS):
             self._wake(*_PARTS)
             # Level 1 keeps the weights in the CPU's memory. Level 2 would lose the synced ones.

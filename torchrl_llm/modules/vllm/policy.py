@@ -51,11 +51,11 @@ class VLLMPolicy(BasePolicy):
 
     def _start(self, engine: Engine) -> Self:
         self.engine = engine
-        engine.start(self.model, self._stop.tokenizer)
+        engine._start(self.model, self._stop.tokenizer)
         try:
             if has_adapter(self.model):
-                engine.load_adapter(self.model)
-            engine.clear_prefix_cache()
+                engine._load_adapter(self.model)
+            engine._clear_prefix_cache()
         except BaseException:
             self.close()
             raise
@@ -63,7 +63,7 @@ class VLLMPolicy(BasePolicy):
 
     def _as_factory(self) -> Callable[[], BasePolicy]:
         """An engine cannot move, so this one stops, and each process starts another with its settings."""
-        twin, make_engine = copy.copy(self), self.engine.remake
+        twin, make_engine = copy.copy(self), self.engine._remake
         del twin.engine
         self.close()
         return lambda: twin._start(make_engine())
@@ -75,10 +75,10 @@ class VLLMPolicy(BasePolicy):
 
     def _check_context(self, context: tuple[int, ...]) -> None:
         super()._check_context(context)
-        if (length := len(context) + self._stop.max_new_tokens) > self.engine.max_model_len:
+        if (length := len(context) + self._stop.max_new_tokens) > self.engine._max_model_len:
             raise ValueError(
                 f"a prompt and max_new_tokens come to {length} tokens, but the engine's max_model_len is "
-                f"{self.engine.max_model_len}"
+                f"{self.engine._max_model_len}"
             )
 
     def _load(self, weights: Any) -> None:
@@ -88,11 +88,11 @@ class VLLMPolicy(BasePolicy):
         elif weights is not None:
             copy_weights(weights, self.model)
         if has_adapter(source):
-            self.engine.load_adapter(source)
+            self.engine._load_adapter(source)
         else:
-            self.engine.load_weights(source)
+            self.engine._load_weights(source)
         # No update clears it, and it holds keys and values of the old weights.
-        self.engine.clear_prefix_cache()
+        self.engine._clear_prefix_cache()
 
     def _complete(self, groups: list[Group]) -> None:
         new_tokens = self._stop.max_new_tokens
@@ -105,7 +105,7 @@ class VLLMPolicy(BasePolicy):
         return ChunkStream(self.engine, self._budget)
 
     def rest(self) -> None:
-        self.engine.rest()
+        self.engine._rest()
 
     def close(self) -> None:
         self.engine.close()

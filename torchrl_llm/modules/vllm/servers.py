@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ..._checks import check_choice, check_count, check_number
+from .._precision import compute_dtype
 from .._weights import write_adapter, write_checkpoint
-from ..precision import compute_dtype
 from ._client import Call, Client, ServerError
 from ._engine import Completion, Engine, Request, Scratch, check_options, engine_arguments, require_vllm
 from ._gpu_transfer import GpuTransfer
@@ -81,23 +81,23 @@ class VLLMServers:
         options = options | {"transfer": transfer, "weights_dir": weights_dir, "gpus": gpus, "host": host}
         options |= {"trainer_address": trainer_address, "timeout": timeout, "retries": retries}
         options |= {"max_requests": max_requests, "start_timeout": start_timeout}
-        self.remake: Callable[[], Engine] = functools.partial(VLLMServers, servers, **options)
+        self._remake: Callable[[], Engine] = functools.partial(VLLMServers, servers, **options)
 
-    def start(self, model: nn.Module, tokenizer: Any) -> None:
+    def _start(self, model: nn.Module, tokenizer: Any) -> None:
         if self._names:
-            raise ValueError("these servers already serve a policy: use policy.greedy() for a second one")
+            raise ValueError("these servers already serve a policy: use policy.variant for a second one")
         self._scratch = Scratch(self._weights_dir)
         if self._count:
             self._launch(model, tokenizer)
         served = [answer["data"][0] for answer in self._ask_all("/v1/models")]
         self._names = {url: one["id"] for url, one in zip(self.urls, served, strict=True)}
-        self.max_model_len: int = min(one["max_model_len"] for one in served)
+        self._max_model_len: int = min(one["max_model_len"] for one in served)
         if self._transfer != "files":
             for url, answer in zip(self.urls, self._ask_all("/get_world_size"), strict=True):
                 settings = answer["world_size"], self._trainer_address, self._client.timeout
                 self._transfers.append(GpuTransfer(self._transfer, model, url, *settings))
         if not self._count:
-            self.load_weights(model)
+            self._load_weights(model)
 
     def _launch(self, model: nn.Module, tokenizer: Any) -> None:
         arguments = engine_arguments(model, self._options)
@@ -125,7 +125,7 @@ class VLLMServers:
     def _ask_all(self, route: str, body: dict[str, Any] | None = None) -> list[Any]:
         return self._send([Call(url, route, body) for url in self.urls])
 
-    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
         if len(self._url_of_group) > _REMEMBERED_GROUPS:
             self._url_of_group.clear()
         calls = []
@@ -139,7 +139,7 @@ class VLLMServers:
         choices = [answer["choices"][0] for answer in self._send(calls)]
         return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
 
-    def load_weights(self, model: nn.Module) -> None:
+    def _load_weights(self, model: nn.Module) -> None:
         for transfer in self._transfers:
             transfer.send(model)
         if not self._transfers:
@@ -152,7 +152,7 @@ class VLLMServers:
                 raise RuntimeError(f"{error}. It must be able to read {folder} (see weights_dir)") from None
             self._scratch.drop_older()
 
-    def load_adapter(self, model: nn.Module) -> None:
+    def _load_adapter(self, model: nn.Module) -> None:
         write_adapter(model, folder := self._scratch.new_folder())
         self._ask_all(
             "/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": str(folder), "load_inplace": True}
@@ -160,14 +160,14 @@ class VLLMServers:
         self._names = dict.fromkeys(self.urls, _ADAPTER)
         self._scratch.drop_older()
 
-    def clear_prefix_cache(self) -> None:
+    def _clear_prefix_cache(self) -> None:
         for attempt in range(self._client.retries + 1):
             time.sleep(attempt)
             if all(answer["success"] for answer in self._ask_all("/reset_prefix_cache", {})):
                 return
         raise RuntimeError("a vLLM server did not clear its prefix cache: is another client using it?")
 
-    def rest(self) -> None:
+    def _rest(self) -> None:
         """A server keeps its memory."""
 
     def close(self) -> None:

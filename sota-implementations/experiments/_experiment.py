@@ -1,0 +1,148 @@
+"""Runs an experiment's arms over its seeds, and keeps each run's metrics in one JSON file."""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from _figures import Panel, Run, draw, print_table
+
+from torchrl_llm.trainers import read_metrics
+
+_TUNING_SEED = 0
+_KEPT = re.compile(
+    r"step|seconds|reward|accuracy|sampled_tokens|response_length|policy_age|clip_fraction|entropy|refills"
+    r"|(flat|truncated|rethought|replay)[_/]share|eval/.*"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """Settings are written as for `torchrl-llm train`.
+
+    Attributes:
+        rates: each arm is tried at all of these learning rates on a seed of its own, and keeps its best.
+        evaluations: further ones of each trained model, by name.
+        write_data: puts the files that the settings name into a folder.
+    """
+
+    name: str
+    settings: str
+    arms: Mapping[str, str]
+    panels: Sequence[Panel]
+    seeds: Sequence[int] = (1, 2, 3)
+    rates: Sequence[float] = ()
+    evaluations: Mapping[str, str] = field(default_factory=dict)
+    write_data: Callable[[Path], None] | None = None
+
+
+class _Runner:
+    def __init__(self, experiment: Experiment, options: argparse.Namespace) -> None:
+        self._experiment, self._options = experiment, options
+        self._folder = (options.runs / experiment.name).resolve()
+        self._file = options.results / f"{experiment.name}.json"
+        self._stored: dict[str, Run] = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self._lock = threading.Lock()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        options.results.mkdir(parents=True, exist_ok=True)
+        if experiment.write_data is not None:
+            experiment.write_data(self._folder)
+
+    def run_all(self, plans: Sequence[tuple[str, int, str]]) -> list[Run]:
+        """A plan is an arm, a seed and further settings. A run that is already stored is not repeated."""
+        with ThreadPoolExecutor(self._options.jobs) as pool:
+            return list(pool.map(lambda plan: self._run(*plan), plans))
+
+    def _run(self, arm: str, seed: int, more: str) -> Run:
+        experiment = self._experiment
+        settings = [*f"{experiment.settings} {experiment.arms[arm]}".split(), *self._options.changes]
+        settings += [*more.split(), f"seed={seed}"]
+        key = " ".join(re.sub(r"=/.*/", "=", setting) for setting in settings)
+        if key not in self._stored:
+            name = re.sub(r"[^\w.=]+", "-", f"{arm} seed={seed} {more}".strip())
+            result = {"arm": arm, "seed": seed, "jobs": self._options.jobs}
+            result |= self._train(self._folder / name, settings, is_tuning=seed == _TUNING_SEED)
+            with self._lock:
+                self._stored[key] = result
+                lines = [f"{json.dumps(key)}: {json.dumps(run)}" for key, run in self._stored.items()]
+                (draft := self._file.with_suffix(".tmp")).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+                draft.replace(self._file)
+        return self._stored[key]
+
+    def _train(self, folder: Path, settings: list[str], is_tuning: bool) -> dict[str, Any]:
+        print(f"Training {folder}", file=sys.stderr, flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        self._command("train", *settings, "checkpoint.every=0", f"run.dir={folder}")
+        evaluations = {
+            name: json.loads(self._command("eval", str(folder), *changes.split(), "eval.samples=0", "--json"))
+            for name, changes in ({} if is_tuning else self._experiment.evaluations).items()
+        }
+        shutil.rmtree(folder / "model")
+        return {
+            "lines": [_kept(line) for line in read_metrics(folder)],
+            "evaluations": {name: _kept(line) for name, line in evaluations.items()},
+        }
+
+    def _command(self, *arguments: str) -> str:
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self._options.jobs))}
+        return subprocess.run(
+            [sys.executable, "-m", "torchrl_llm", *arguments],
+            cwd=self._folder,
+            env=os.environ | (threads if self._options.jobs > 1 else {}),
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+        ).stdout
+
+
+def _kept(line: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        name: round(value, 4) for name, value in line.items() if _KEPT.fullmatch(name) and value is not None
+    }
+
+
+def _best_rates(runner: _Runner, experiment: Experiment) -> dict[str, str]:
+    """By the training accuracy in a run's last third, so that tuning sees no held-out prompt."""
+    pairs = [(arm, f"train.lr={rate:g}") for rate in experiment.rates for arm in experiment.arms]
+    runs = runner.run_all([(arm, _TUNING_SEED, f"{rate} eval.every=0 data.eval=null") for arm, rate in pairs])
+    scores = {}
+    for (arm, rate), run in zip(pairs, runs, strict=True):
+        last_third = run["lines"][len(run["lines"]) * 2 // 3 :]
+        scores[arm, rate] = statistics.fmean(line["accuracy"] for line in last_third)
+        print(f"Tuning {arm}, {rate}: {scores[arm, rate]:.1%}")
+    return dict(sorted(scores, key=scores.__getitem__))
+
+
+def main(experiment: Experiment, description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("changes", nargs="*", metavar="key=value", help="for every run; give absolute paths")
+    parser.add_argument("--runs", type=Path, default=Path("runs/experiments"), help="for the run folders")
+    parser.add_argument(
+        "--results", type=Path, default=Path("runs/experiments"), help="for metrics and curves"
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=experiment.seeds)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, which then share the cores")
+    options = parser.parse_intermixed_args()
+    if _TUNING_SEED in options.seeds:
+        parser.error(f"seed {_TUNING_SEED} is kept for tuning")
+
+    runner = _Runner(experiment, options)
+    try:
+        rates = _best_rates(runner, experiment)
+        # Arms take turns, so that a change in the machine's speed falls on all alike.
+        plans = [(arm, seed, rates.get(arm, "")) for seed in options.seeds for arm in experiment.arms]
+        runs = runner.run_all(plans)
+    except subprocess.CalledProcessError:
+        sys.exit("A run has failed. Those that ended are stored, and will not be repeated.")
+    print_table(runs, experiment.panels)
+    draw(runs, experiment.panels, options.results / f"{experiment.name}.png")

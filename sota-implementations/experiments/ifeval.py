@@ -1,0 +1,14 @@
+"""One run on IFEval, of under an hour on two cores."""
+
+from _experiment import Experiment, main
+
+EXPERIMENT = Experiment(
+    name="ifeval",
+    settings="ifeval rollout.max_new_tokens=128 train.lr=1e-5 train.steps=40 eval.prompts=109",
+    arms={"IFEval": ""},
+    seeds=(1,),
+    panels=[("step", "reward"), ("step", "accuracy"), ("step", "response_length")],
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT, __doc__)

@@ -1,0 +1,21 @@
+"""Plain GRPO, dynamic sampling and Selective Sample Replay, on word problems."""
+
+from _experiment import Experiment, main
+from _word_problems import SETTINGS, write_data
+
+# A step of dynamic sampling takes up to four rollouts, so it gets fewer steps.
+EXPERIMENT = Experiment(
+    name="replay",
+    settings=f"{SETTINGS} train.steps=60 eval.every=15",
+    arms={
+        "Plain GRPO": "",
+        "Dynamic sampling": "advantage.drop_flat_groups=true train.steps=24 eval.every=6",
+        "SSR": "replay.enabled=true",
+    },
+    rates=(1e-5, 3e-5),
+    panels=[("sampled_tokens", "eval/accuracy"), ("seconds", "eval/accuracy"), ("step", "flat_share")],
+    write_data=write_data,
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT, __doc__)

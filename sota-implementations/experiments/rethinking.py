@@ -1,0 +1,19 @@
+"""Forced Rethinking on and off, on word problems. No evaluation sees the answer."""
+
+from _experiment import Experiment, main
+from _word_problems import SETTINGS, write_data
+
+EXPERIMENT = Experiment(
+    name="rethinking",
+    settings=f"{SETTINGS} rollout.max_new_tokens=24 train.steps=40 eval.every=20",
+    arms={
+        "Off": "",
+        "Forced Rethinking": "rethink.enabled=true rethink.probability=0.25 loss.likelihood_coeff=0.1",
+    },
+    evaluations={"After, always asked to rethink": "rethink.enabled=true eval.rethink=blind"},
+    panels=[("step", "eval/accuracy"), ("step", "accuracy"), ("step", "response_length")],
+    write_data=write_data,
+)
+
+if __name__ == "__main__":
+    main(EXPERIMENT, __doc__)

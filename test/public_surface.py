@@ -1,0 +1,52 @@
+"""Everything that users' programs may rely on, one thing a line. Run this file to list it."""
+
+import argparse
+import inspect
+from dataclasses import fields, is_dataclass
+
+import torchrl_llm
+from torchrl_llm import cli, trainers
+from torchrl_llm.trainers import parts
+from torchrl_llm.trainers._config_files import _KEY_TYPES, recipe_names
+
+MODULES = (torchrl_llm, trainers, parts)
+
+
+def _with_arguments(name, function):
+    yield name
+    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    for place, one in enumerate(parameters):
+        position = f"{place}: " if one.kind is one.POSITIONAL_OR_KEYWORD else ""
+        yield f"{name}({position}{one.replace(annotation=one.empty)})"
+
+
+def _of_class(name, kind):
+    if is_dataclass(kind):
+        yield from (f"{name}.{field.name}" for field in fields(kind))
+    yield from [name] if kind is trainers.Config else _with_arguments(name, kind.__init__)
+    for member, value in inspect.getmembers_static(kind):
+        function = getattr(value, "fget", value)
+        is_ours = inspect.isfunction(function) and function.__module__.startswith("torchrl_llm")
+        if is_ours and not member.startswith("_"):
+            yield from _with_arguments(f"{name}.{member}", function)
+
+
+def _of_commands():
+    (commands,) = (one for one in cli._parser()._actions if isinstance(one, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        yield f"command {name}"
+        yield from (f"command {name} {flag}" for flag in command._option_string_actions if "-h" not in flag)
+
+
+def public_surface():
+    lines = [*_of_commands(), *(f"key {key}" for key in _KEY_TYPES)]
+    lines += [f"recipe {name}" for name in recipe_names()]
+    for module in MODULES:
+        for name in module.__all__:
+            value, name = getattr(module, name), f"{module.__name__}.{name}".removeprefix("torchrl_llm.")
+            lines += _of_class(name, value) if inspect.isclass(value) else _with_arguments(name, value)
+    return sorted(lines)
+
+
+if __name__ == "__main__":
+    print("\n".join(public_surface()))

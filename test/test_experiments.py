@@ -1,0 +1,84 @@
+"""The experiments' scripts, on a tiny model."""
+
+import importlib
+import json
+import re
+import sys
+
+import pytest
+from helpers import ROOT
+
+from torchrl_llm.trainers import load_config
+
+FOLDER = ROOT / "sota-implementations/experiments"
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+
+
+@pytest.mark.parametrize("script", [path.stem for path in sorted(FOLDER.glob("[!_]*.py"))])
+def test_every_arm_has_a_valid_config_of_its_own(script):
+    experiment = importlib.import_module(script).EXPERIMENT
+    configs = [load_config(f"{experiment.settings} {arm}".split()) for arm in experiment.arms.values()]
+    assert len(set(map(repr, configs))) == len(configs)
+
+
+def test_word_problems_are_right_and_hold_their_numbers_out(tmp_path):
+    importlib.import_module("_word_problems").write_data(tmp_path)
+    numbers = {}
+    for split in ("train", "eval"):
+        rows = [json.loads(line) for line in (tmp_path / f"{split}.jsonl").read_text().splitlines()]
+        numbers[split] = [tuple(map(int, re.findall(r"\d+", row["prompt"]))) for row in rows]
+        signs = [1 if " more" in row["prompt"] else -1 for row in rows]
+        assert sum(signs) == 0
+        for row, sign, (start, change) in zip(rows, signs, numbers[split], strict=True):
+            assert int(row["answer"]) == start + sign * change
+    assert not set(numbers["train"]) & set(numbers["eval"])
+
+
+def made_up_run(arm, tokens, accuracies):
+    steps = [{"step": step, "reward": 0, "sampled_tokens": tokens, "seconds": 1} for step in (1, 2)]
+    interval = {"eval/accuracy_low": 0, "eval/accuracy_high": 1}
+    before, after = ({"step": 2 * at, "eval/accuracy": accuracies[at], **interval} for at in (0, 1))
+    return {"arm": arm, "lines": [before, *steps, after], "evaluations": {}}
+
+
+def test_arms_are_compared_at_the_cost_that_all_have_reached(capsys):
+    runs = [made_up_run("a", 10, (0, 0.5)), made_up_run("b", 20, (0, 0.8)), made_up_run("b", 40, (0, 0.8))]
+    importlib.import_module("_figures").print_table(runs, [("sampled_tokens", "eval/accuracy")])
+    header, _, first, second = (line.split(" | ") for line in capsys.readouterr().out.splitlines())
+    assert [header[3], first[3], second[3]] == [
+        "At 20 sampled tokens",
+        "50.0% (50.0% to 50.0%)",
+        "30.0% (20.0% to 40.0%)",
+    ]
+
+
+def test_an_experiment_tunes_on_its_own_seed_and_repeats_no_stored_run(model_folder, tmp_path, monkeypatch):
+    lab, problems = importlib.import_module("_experiment"), importlib.import_module("_word_problems")
+    experiment = lab.Experiment(
+        name="tiny",
+        settings=f"{problems.SETTINGS} train.steps=2 eval.prompts=2 scoring.timeout=null",
+        arms={"Plain": ""},
+        seeds=(1,),
+        rates=(1e-3,),
+        evaluations={"Shorter": "eval.max_new_tokens=1"},
+        panels=[("seconds", "eval/accuracy")],
+        write_data=problems.write_data,
+    )
+    folders = ["--runs", str(tmp_path), "--results", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["tiny.py", f"model.name={model_folder}", *folders])
+    lab.main(experiment, None)
+    text = (tmp_path / "tiny.json").read_text()
+    tuning, reported = json.loads(text).values()
+    assert (tuning["seed"], reported["seed"]) == (0, 1)
+    assert not any("eval/accuracy" in line for line in tuning["lines"])
+    assert reported["evaluations"]["Shorter"]["eval/response_length"] == 1
+    assert str(model_folder) not in text
+
+    (tmp_path / "tiny.png").unlink()
+    monkeypatch.setattr(lab.subprocess, "run", None)
+    lab.main(experiment, None)
+    assert (tmp_path / "tiny.png").exists()

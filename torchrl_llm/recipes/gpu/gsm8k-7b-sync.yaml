@@ -1,0 +1,5 @@
+# For eight 80 GB GPUs: torchrun --standalone --nproc-per-node 4 -m torchrl_llm train gpu/gsm8k-7b-sync
+defaults: [_common.yaml, _gsm8k.yaml, _7b.yaml]
+vllm:
+  servers: 4
+  gpus: [4, 5, 6, 7]

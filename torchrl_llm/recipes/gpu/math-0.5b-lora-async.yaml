@@ -1,0 +1,6 @@
+# For two 24 GB GPUs: one learns, and one samples.
+defaults: [_common.yaml, _math.yaml, _0.5b-lora.yaml]
+mode: async
+max_staleness: 2
+workers:
+  gpus: [1]

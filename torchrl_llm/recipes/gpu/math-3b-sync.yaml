@@ -1,0 +1,2 @@
+# For one 80 GB GPU, which the learner and vLLM take in turns.
+defaults: [_common.yaml, _math.yaml, _3b.yaml]
