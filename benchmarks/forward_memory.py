@@ -1,5 +1,6 @@
 """Peak memory of the pass without gradients, by batch and by micro-batch. Needs Linux."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -23,7 +24,8 @@ def memory(field: str) -> int:
 def measure(rows: int, micro_batch: int) -> int:
     """How far the resident memory rises while a reference scores the batch."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    loss = GRPOLoss(model, kl_to_ref_coeff=0.1, ref_model=model, forward_micro_batch_size=micro_batch)
+    reference = copy.copy(model)  # It shares the weights.
+    loss = GRPOLoss(model, kl_to_ref_coeff=0.1, ref_model=reference, forward_micro_batch_size=micro_batch)
     torch.manual_seed(0)
     batch = lazy_stack(
         [

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 from dataclasses import fields, is_dataclass
 
 import torchrl_llm
@@ -23,7 +24,12 @@ def _with_arguments(name, function):
 def _of_class(name, kind):
     if is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in fields(kind))
-    yield from [name] if kind is trainers.Config else _with_arguments(name, kind.__init__)
+    # A dataclass's fields are public, and only `get_task` makes a `Task`.
+    is_made_for_users = kind in (trainers.Config, torchrl_llm.Task)
+    yield from [name] if is_made_for_users else _with_arguments(name, kind.__init__)
+    documented = kind.__doc__.partition("Attributes:")[2].partition("\n\n")[0]
+    for names in re.findall(r"^ +([\w, ]+):", documented, re.MULTILINE):
+        yield from (f"{name}.{one}" for one in names.split(", "))
     for member, value in inspect.getmembers_static(kind):
         function = getattr(value, "fget", value)
         is_ours = inspect.isfunction(function) and function.__module__.startswith("torchrl_llm")
@@ -45,7 +51,8 @@ def public_surface():
         for name in module.__all__:
             value, name = getattr(module, name), f"{module.__name__}.{name}".removeprefix("torchrl_llm.")
             lines += _of_class(name, value) if inspect.isclass(value) else _with_arguments(name, value)
-    return sorted(lines)
+    lines += [f"GRPOLoss.set_keys({field.name})" for field in fields(torchrl_llm.GRPOLoss.default_keys)]
+    return sorted(set(lines))
 
 
 if __name__ == "__main__":

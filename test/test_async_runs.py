@@ -109,6 +109,6 @@ def test_settings_that_cannot_work_are_refused(changes, message):
 
 def test_a_worker_finds_a_model_that_was_named_from_another_folder(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(model_folder.parent)
-    options = parts.collector_options(load_config(["mode=async", f"model.name={model_folder.name}"]))
+    options = parts.async_collector_options(load_config(["mode=async", f"model.name={model_folder.name}"]))
     monkeypatch.chdir(tmp_path)
     assert options["policy_factory"]().model.config.hidden_size == 32

@@ -50,8 +50,8 @@ def test_episodes_end_at_their_own_pace_and_added_text_is_only_context(model, to
             assert after["context"] == (*before["context"], *before["tokens", "response"].tolist(), *ADDED)
     assert collector.state_dict()["policy"]["rows_sampled"] == len(batch)
     assert_sampler_is_exact(model, batch)
-    with pytest.raises(RuntimeError, match="max_turns=1"):
-        make_collector(model, tokenizer, turns=3, max_turns=1).next()
+    with pytest.raises(RuntimeError, match="fail_after_turns=1"):
+        make_collector(model, tokenizer, turns=3, fail_after_turns=1).next()
 
 
 def test_with_a_buffer_rows_go_there(model, tokenizer):

@@ -20,10 +20,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from torchrl_llm import TransformersPolicy, compute_log_probs, use_mixed_precision
+from torchrl_llm.modules._pretrained_files import checkpoint_weights, write_checkpoint
 from torchrl_llm.modules._probe import find_paths
-from torchrl_llm.modules._weights import checkpoint_weights, write_checkpoint
 from torchrl_llm.trainers import load_config, parts
-from torchrl_llm.trainers._model_setup import save_model
+from torchrl_llm.trainers._model_saving import save_model
 
 LORA = "lora.enabled=true lora.rank=4"
 FOUR_BIT = f"{LORA} model.load_in_4bit=true"

@@ -11,8 +11,6 @@ import pytest
 from stored_runs import group, sample, write_run
 
 from torchrl_llm.trainers import read_metrics, write_report
-from torchrl_llm.trainers._report._files import NEWEST_FORMAT
-from torchrl_llm.trainers._run_folder import FORMAT
 
 ROLLOUTS = "rollouts/step-000001.jsonl"
 
@@ -36,8 +34,9 @@ def test_a_report_loads_no_torch(run):
     assert (run / "report.html").exists()
 
 
-def test_the_reader_knows_the_format_that_is_written():
-    assert NEWEST_FORMAT == FORMAT
+def test_a_run_is_found_under_the_home_folder(run, monkeypatch):
+    monkeypatch.setenv("HOME", str(run.parent))
+    assert read_metrics(f"~/{run.name}") == [{"step": 1, "reward": 0.5}]
 
 
 def test_a_last_line_torn_anywhere_is_ignored(run):

@@ -26,7 +26,7 @@ from torchrl_llm import PromptTemplate, Reward, ThinkingTemplate, get_task
 )
 def test_a_response_is_parsed_into_reasoning_and_answer(answer_format, response, expected):
     parsed = ThinkingTemplate(answer_format).parse(response)
-    assert (parsed.reasoning, parsed.answer, parsed.well_formed) == expected
+    assert (parsed.reasoning, parsed.final_answer, parsed.well_formed) == expected
 
 
 def seen_and_scored(tokenizer, template, response):

@@ -140,7 +140,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(map(printable, lines)), file=sys.stderr)
         return 1
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

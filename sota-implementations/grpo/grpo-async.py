@@ -33,10 +33,10 @@ def main(config: Config) -> None:
     # Each worker gets a copy of the env, makes a policy of its own, and is sent the model's weights.
     # The options are max_staleness, num_workers, policy_factory and the like.
     kind = RayLLMCollector if config.ray.enabled else AsyncLLMCollector
-    collector = kind(env, model=model, **parts.collector_options(config))
+    collector = kind(env, model=model, **parts.async_collector_options(config))
 
     # Rows get their advantage on the way into the buffer, once their group is complete.
-    advantage = MCAdvantage(config.rollout.group_size, **parts.advantage_options(config))
+    advantage = MCAdvantage(**parts.advantage_options(config))
     buffer = parts.make_buffer(config, advantage)  # a plain ReplayBuffer, or an SSRReplayBuffer
 
     # The same loop as in sync mode. While it trains on one batch, the workers sample the next.

@@ -34,7 +34,7 @@ def main(config: Config) -> None:
     collector = SyncLLMCollector(env, policy)
 
     # Rows get their advantage on the way into the buffer, once their group is complete.
-    advantage = MCAdvantage(config.rollout.group_size, **parts.advantage_options(config))
+    advantage = MCAdvantage(**parts.advantage_options(config))
     buffer = parts.make_buffer(config, advantage)  # a plain ReplayBuffer, or an SSRReplayBuffer
 
     # Each step: collect, write to the buffer, draw, loss.backward, optimizer.step, update the policy.

@@ -82,6 +82,18 @@ def test_a_run_pointed_at_a_server_that_stalls_retries_fails_clearly_and_keeps_i
     assert torch.equal(saved["model.norm.weight"], made["loss"].model.model.norm.weight)
 
 
+def test_closing_a_variant_leaves_the_server_running(base_policy):
+    base_policy.variant(temperature=0).close()
+    assert len(sample(base_policy, [LONG])) == 1
+
+
+def test_a_server_that_is_too_slow_to_start_is_an_error(tokenizer):
+    with pytest.raises(RuntimeError, match="did not become ready within start_timeout"):
+        VLLMPolicy(
+            contract_model(), tokenizer, max_new_tokens=4, engine=VLLMServers(start_timeout=0.1, **SMALL)
+        )
+
+
 def test_a_server_takes_adapters_and_its_death_is_a_clear_error_that_leaves_nothing(tokenizer):
     policy = VLLMPolicy(lora_model(), tokenizer, max_new_tokens=4, engine=VLLMServers(retries=1, **SMALL))
     try:

@@ -20,17 +20,21 @@ class GroupCollector(BaseCollector):
     total_frames = -1
 
     def __init__(
-        self, env: EnvBase, total_batches: int | None, replay_buffer: ReplayBuffer | None, max_turns: int
+        self,
+        env: EnvBase,
+        total_batches: int | None,
+        replay_buffer: ReplayBuffer | None,
+        fail_after_turns: int,
     ) -> None:
         super().__init__()
         if not isinstance(env, EnvBase) or len(env.batch_size) != 1:
             raise TypeError("env must be an LLMEnv, or one with transforms")
         check_count("total_batches", total_batches, minimum=0, optional=True)
-        check_count("max_turns", max_turns)
+        check_count("fail_after_turns", fail_after_turns)
         if replay_buffer is not None:
             check_buffer(replay_buffer, env.group_size)
         self.env, self.replay_buffer = env, replay_buffer
-        self.total_batches, self.max_turns = total_batches, max_turns
+        self.total_batches, self.fail_after_turns = total_batches, fail_after_turns
         self.frames_per_batch = self.requested_frames_per_batch = env.batch_size[0]
         self._frames, self._iter = 0, -1
 

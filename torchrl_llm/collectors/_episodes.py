@@ -14,13 +14,13 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
 @torch.no_grad()
-def play(env: EnvBase, policy: Policy, max_turns: int) -> list[TensorDictBase]:
+def play(env: EnvBase, policy: Policy, fail_after_turns: int) -> list[TensorDictBase]:
     """One row a turn, episode after episode. Episodes that have ended cost the policy nothing."""
     rows = rows_of(env.reset())
     episodes: list[list[TensorDictBase]] = [[] for _ in rows]
     running = list(range(len(rows)))
     kept_by_policy: dict[Any, Any] = {}
-    for _ in range(max_turns):
+    for _ in range(fail_after_turns):
         with getattr(policy, "_continuing", nullcontext)(kept_by_policy):
             answered = rows_of(policy(stack_rows(rows[index] for index in running)))
         for index, row in zip(running, answered, strict=True):
@@ -39,7 +39,9 @@ def play(env: EnvBase, policy: Policy, max_turns: int) -> list[TensorDictBase]:
         if not running:
             return [row for episode in episodes for row in episode]
         rows = rows_of(env.step_mdp(stepped) if following is None else following)
-    raise RuntimeError(f"an episode has not ended after max_turns={max_turns}: add a StepCounter")
+    raise RuntimeError(
+        f"an episode has not ended after fail_after_turns={fail_after_turns}: add a StepCounter"
+    )
 
 
 def _has_step_hook(env: EnvBase) -> bool:

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ..modules._weights import StreamedWeights
 
+OF_PROCESSES = ("threads", "gpus", "weights_dir")
+"""The collector's options that only local processes have."""
+
 
 class WorkerLost(Exception):
     pass

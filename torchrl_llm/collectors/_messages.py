@@ -10,7 +10,7 @@ class Setup:
 
     env: bytes
     make_policy: bytes
-    max_turns: int
+    fail_after_turns: int
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Worker:
     def start(self, setup: Setup) -> None:
         warnings.showwarning = lambda message, *where, **more: self._send(Warned(str(message)))
         try:
-            self._lanes, self._max_turns = Lanes(pickle.loads(setup.env)), setup.max_turns
+            self._lanes, self._fail_after_turns = Lanes(pickle.loads(setup.env)), setup.fail_after_turns
             self._policy = pickle.loads(setup.make_policy)()
             self._sampler = Sampler(self._policy, self._send)
         except Exception as error:
@@ -67,7 +67,7 @@ class Worker:
                     self._sampler.sample, seed=order.seed, attempt=order.ticket.attempt
                 )
                 with self._lanes.lane(order.ticket) as env:
-                    rows = play(env, policy, self._max_turns)
+                    rows = play(env, policy, self._fail_after_turns)
             result: object = Done(order.number, pack_rows(rows))
         except PromptTooLong:
             result = TooLong(order.number)

@@ -18,6 +18,7 @@ from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
 from .._checks import check_count, check_staleness
+from .._gpus import visible_gpus
 from ..data._rows import rows_of, stack_rows
 from ..envs.llm_env import LLMEnv
 from ..modules._base_policy import BasePolicy
@@ -51,9 +52,9 @@ class AsyncLLMCollector(GroupCollector):
         max_restarts: of workers that fail or are killed, in all. Their groups are sampled again.
         max_groups: that one worker plays at once. By default, its share of what the bound allows, up to 256.
         threads: torch's, in each worker. By default, the learner and the workers share the cores.
-        gpus: for each worker, its GPUs as `CUDA_VISIBLE_DEVICES` lists them.
+        gpus: for each worker, its GPUs, as this process numbers them: `["1", "2,3"]`.
         weights_dir: for the files that carry weights. By default, the system's temporary folder.
-        total_batches, replay_buffer, max_turns: as in `SyncLLMCollector`.
+        total_batches, replay_buffer, fail_after_turns: as in `SyncLLMCollector`.
     """
 
     _workers_are_local = True
@@ -75,10 +76,10 @@ class AsyncLLMCollector(GroupCollector):
         weights_dir: str | Path | None = None,
         total_batches: int | None = None,
         replay_buffer: ReplayBuffer | None = None,
-        max_turns: int = 1000,
+        fail_after_turns: int = 1000,
     ) -> None:
         env = env() if callable(env) and not isinstance(env, EnvBase) else env
-        super().__init__(env, total_batches, replay_buffer, max_turns)
+        super().__init__(env, total_batches, replay_buffer, fail_after_turns)
         if not isinstance(base := layers_of(env)[-1], LLMEnv):
             raise TypeError(f"env must be an LLMEnv, or one with transforms, not {type(base).__name__}")
         if (policy is None) == (policy_factory is None):
@@ -90,16 +91,16 @@ class AsyncLLMCollector(GroupCollector):
         check_count("threads", threads, optional=True)
         if gpus and (isinstance(gpus, str) or len(gpus) != num_workers):
             raise ValueError(f"gpus must be a list with one entry for each of the {num_workers} workers")
-        self.max_staleness, self.update_every, self.num_workers = max_staleness, update_every, num_workers
+        self._max_staleness, self._update_every, self._num_workers = max_staleness, update_every, num_workers
         self._weights: Any = _module_of(policy) if model is None else model
         self._model, self._waited = self._weights, 0.0
         self._feeder: Feeder | None = None
 
         self._cores = Cores(num_workers, threads, self._workers_are_local)
         setup = Setup(
-            _pickled(env, "env"), _pickled(policy_factory or _factory_of(policy), "policy"), max_turns
+            _pickled(env, "env"), _pickled(policy_factory or _factory_of(policy), "policy"), fail_after_turns
         )
-        self._host = self._make_host(setup, [str(one) for one in gpus], weights_dir)
+        self._host = self._make_host(setup, [visible_gpus(str(entry)) for entry in gpus], weights_dir)
         self._dispatcher = Dispatcher(base, self._host, num_workers, max_staleness, max_restarts, max_groups)
         self._ledger, self._pool = self._dispatcher.ledger, self._dispatcher.pool
         self._ledger.wanted, members = total_batches, self._pool.members
@@ -109,6 +110,14 @@ class AsyncLLMCollector(GroupCollector):
 
     def _make_host(self, setup: Setup, gpus: list[str], weights_dir: str | Path | None) -> Host:
         return Processes(setup, gpus, self._cores.each, weights_dir)
+
+    @property
+    def max_staleness(self) -> int:
+        return self._max_staleness
+
+    @property
+    def num_workers(self) -> int:
+        return self._num_workers
 
     @property
     def policy_version(self) -> int:
@@ -126,7 +135,7 @@ class AsyncLLMCollector(GroupCollector):
             self._dispatcher.check()
             self._weights = self._model if weights is None else weights
             self._ledger.raise_version()
-        if self._dispatcher.is_open and self.policy_version % self.update_every == 0:
+        if self._dispatcher.is_open and self.policy_version % self._update_every == 0:
             self._publish()
         with self._pool.changed:
             self._dispatcher.dispatch()

@@ -11,7 +11,7 @@ from torchrl.envs import EnvBase
 
 from .._checks import check_count
 from ._episodes import Policy
-from ._hosts import Host
+from ._hosts import OF_PROCESSES, Host
 from ._messages import Setup
 from ._ray_start import Lease, import_ray
 from .asynchronous import AsyncLLMCollector
@@ -40,7 +40,7 @@ class RayLLMCollector(AsyncLLMCollector):
         remote_config: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if foreign := options.keys() & {"threads", "gpus", "weights_dir"}:
+        if foreign := options.keys() & OF_PROCESSES:
             raise TypeError(
                 f"{min(foreign)} has no effect on Ray: give an actor's resources in remote_config"
             )

@@ -25,7 +25,7 @@ class SyncLLMCollector(GroupCollector):
         policy: a `TransformersPolicy`, or any function from a batch to that batch with responses.
         total_batches: stop after this many. By default iteration never ends.
         replay_buffer: write batches to it, and yield None instead, as TorchRL's collectors do.
-        max_turns: an episode that is longer is an error. To cut episodes short, use `StepCounter`.
+        fail_after_turns: an episode that is longer is an error. To cut episodes short, use `StepCounter`.
     """
 
     def __init__(
@@ -35,9 +35,9 @@ class SyncLLMCollector(GroupCollector):
         *,
         total_batches: int | None = None,
         replay_buffer: ReplayBuffer | None = None,
-        max_turns: int = 1000,
+        fail_after_turns: int = 1000,
     ) -> None:
-        super().__init__(env, total_batches, replay_buffer, max_turns)
+        super().__init__(env, total_batches, replay_buffer, fail_after_turns)
         self.policy = policy
 
     @property
@@ -45,7 +45,7 @@ class SyncLLMCollector(GroupCollector):
         return getattr(self.policy, "version", 0)
 
     def _rows(self) -> list[TensorDictBase]:
-        rows = play(self.env, self.policy, self.max_turns)
+        rows = play(self.env, self.policy, self.fail_after_turns)
         if hasattr(self.policy, "rest"):
             self.policy.rest()
         return rows

@@ -23,10 +23,10 @@ class Mark:
 
 @dataclass(frozen=True)
 class ParsedResponse:
-    """`answer` is None unless the marked answers agree. `well_formed` asks for exactly one, in the format."""
+    """`final_answer` is None unless the marked answers agree. `well_formed` asks for exactly one."""
 
     reasoning: str
-    answer: str | None
+    final_answer: str | None
     well_formed: bool
 
 

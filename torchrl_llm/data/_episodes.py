@@ -39,6 +39,14 @@ def find_episodes(rows: Sequence[TensorDictBase]) -> list[list[int]]:
     return [sorted(indices, key=lambda index: turn_of(rows[index]) or 0) for indices in episodes.values()]
 
 
+def find_groups(rows: Sequence[TensorDictBase]) -> list[list[list[int]]]:
+    """Each group's episodes, as `find_episodes` gives them."""
+    groups: dict[int, list[list[int]]] = {}
+    for episode in find_episodes(rows):
+        groups.setdefault(int(rows[episode[0]]["group_id"]), []).append(episode)
+    return list(groups.values())
+
+
 def is_whole(rows: Sequence[TensorDictBase]) -> bool:
     """Whether these rows, in the order of their turns, are all of one episode."""
     if read(rows[0], "episode_id", None) is None:

@@ -39,10 +39,9 @@ def placed_rows(source: Any, wanted: Wanted, limit: int | None) -> Iterator[tupl
             raise ValueError(f"{place}: {error}") from None
         size += copy.size
         if may_be_endless and (count > MAX_STREAM_ROWS or size > MAX_STREAM_SIZE):
-            fix = "pass a list" if wanted.responses else "pass limit=, or a list"
             raise ValueError(
                 f"{place}: the stream may be endless, as it has over {MAX_STREAM_ROWS:,} rows or "
-                f"{MAX_STREAM_SIZE:,} characters; {fix}"
+                f"{MAX_STREAM_SIZE:,} characters; pass limit=, or a list"
             )
         yield place, row
     if not count:

@@ -8,7 +8,7 @@ from torchrl.envs import Transform
 
 from .._checks import check_count
 from ._row_storage import RowStorage
-from ._rows import stack_rows
+from ._rows import Key, stack_rows
 from .ssr_sampler import SSRSampler
 
 
@@ -21,7 +21,7 @@ class SSRReplayBuffer(TensorDictReplayBuffer):
         capacity: in rows. The oldest are overwritten, and an episode goes with its first lost row.
         batch_size: in episodes.
         transform: usually `MCAdvantage`. Without it, rows must already have an `advantage`.
-        alpha, keep_fresh, max_age, clear_every, seed: see `SSRSampler`.
+        alpha, keep_fresh, max_age, clear_every, advantage_key, seed: see `SSRSampler`.
         delayed_init: TorchRL's, which its `RayReplayBuffer` passes on.
     """
 
@@ -35,6 +35,7 @@ class SSRReplayBuffer(TensorDictReplayBuffer):
         keep_fresh: bool = True,
         max_age: int | None = None,
         clear_every: int | None = None,
+        advantage_key: Key = "advantage",
         seed: int | None = None,
         delayed_init: bool | None = None,
     ) -> None:
@@ -43,7 +44,12 @@ class SSRReplayBuffer(TensorDictReplayBuffer):
         super().__init__(
             storage=RowStorage(capacity),
             sampler=SSRSampler(
-                alpha=alpha, keep_fresh=keep_fresh, max_age=max_age, clear_every=clear_every, seed=seed
+                alpha=alpha,
+                keep_fresh=keep_fresh,
+                max_age=max_age,
+                clear_every=clear_every,
+                advantage_key=advantage_key,
+                seed=seed,
             ),
             writer=RoundRobinWriter(),
             collate_fn=_stack_copies,

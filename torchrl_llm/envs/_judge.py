@@ -30,8 +30,7 @@ class ScoringStopped(RuntimeError):
 
 def make_sample(response: str, parsed: ParsedResponse, **others: Any) -> Sample:
     """All that a function can ask for by name, besides the columns in `info`."""
-    parts = {"reasoning": parsed.reasoning, "final_answer": parsed.answer, "well_formed": parsed.well_formed}
-    return {"response": response, **others, **parts}
+    return {"response": response, **others, **vars(parsed)}
 
 
 @dataclass(frozen=True)

@@ -202,12 +202,12 @@ class LLMEnv(EnvBase):
             "skipped_prompts": sorted(self.skipped_prompts),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_format("LLMEnv", state, 1)
-        self._schedule.load(state["schedule"])
-        group = state["group"]
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        check_format("LLMEnv", state_dict, 1)
+        self._schedule.load(state_dict["schedule"])
+        group = state_dict["group"]
         self._group = None if group is None else _Group(**{**group, "context": tuple(group["context"])})
-        self.skipped_prompts = set(state["skipped_prompts"])
+        self.skipped_prompts = set(state_dict["skipped_prompts"])
 
 
 def _make_row(

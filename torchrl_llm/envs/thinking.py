@@ -43,9 +43,9 @@ class ThinkingTemplate(LLMTransform):
         self.answer_format, self.prefill, self.chat_options = answer_format, prefill, chat_options
         self.instruction = _INSTRUCTIONS[answer_format] if instruction is None else instruction
 
-    def parse(self, response: str, *, opened: bool = True) -> ParsedResponse:
-        """`reasoning`, `answer` and `well_formed`. With `opened`, the prompt has opened the reasoning."""
-        return parse(response, self.answer_format, opened)
+    def parse(self, response: str) -> ParsedResponse:
+        """`reasoning`, `final_answer` and `well_formed`. The prompt may have opened the reasoning."""
+        return parse(response, self.answer_format)
 
     def _shape(self, draft: Draft, columns: Mapping[str, Any]) -> None:
         draft.add_chat_options(self.chat_options, self._encoder)

@@ -44,7 +44,7 @@ class Tools(TurnTransform):
         max_turns: int = 8,
         max_calls: int = 8,
         max_result_length: int = 4000,
-        parser: Callable[[str], Sequence[Call | ValueError]] = parse_calls,
+        parser: Callable[[str], Sequence[Call | ValueError]] | None = None,
     ) -> None:
         super().__init__()
         check_number("timeout", timeout, above=0)
@@ -55,7 +55,7 @@ class Tools(TurnTransform):
         self.schemas = [
             schema_of(name, inspect.unwrap(function)) for name, function in self._functions.items()
         ]
-        self.timeout, self.max_turns, self.parser = timeout, max_turns, parser
+        self.timeout, self.max_turns, self.parser = timeout, max_turns, parser or parse_calls
         self.max_calls, self.max_result_length = max_calls, max_result_length
         self.counts = {"calls": 0, "errors": 0}
 

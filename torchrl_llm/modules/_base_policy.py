@@ -32,6 +32,8 @@ from ._stream import Stream
 
 
 class BasePolicy(TensorDictModuleBase):
+    _is_variant = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -95,7 +97,7 @@ class BasePolicy(TensorDictModuleBase):
         self._check_temperature(temperature)
         check_count("max_new_tokens", max_new_tokens, optional=True)
         twin = copy.copy(self)
-        twin.temperature = temperature
+        twin.temperature, twin._is_variant = temperature, True
         twin._stop = dataclasses.replace(
             self._stop, max_new_tokens=max_new_tokens or self._stop.max_new_tokens
         )

@@ -1,29 +1,23 @@
 """A model's weights under the names that a plain checkpoint has, whatever wraps the model."""
 
-import copy
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
-import safetensors.torch
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_SHARD_BYTES = 2 << 30
 
 
 def inner_model(model: nn.Module) -> Any:
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
-def _whole(tensor: Any) -> Tensor:
+def unsharded(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -70,7 +64,7 @@ def streamed(source: Weights) -> StreamedWeights:
         named = changing_weights(source)
     else:
         named = _plain_names(source.flatten_keys(".") if isinstance(source, TensorDictBase) else source)
-    return StreamedWeights(lambda: ((name, _whole(tensor.detach())) for name, tensor in named.items()))
+    return StreamedWeights(lambda: ((name, unsharded(tensor.detach())) for name, tensor in named.items()))
 
 
 def _check_shape(name: str, given: Tensor, own: Tensor) -> None:
@@ -95,7 +89,7 @@ def copy_weights(source: Weights, target: nn.Module) -> None:
     for name, tensor in own.items():
         _check_shape(name, given[name], tensor)
     for name, tensor in own.items():
-        tensor.copy_(_whole(given[name]))
+        tensor.copy_(unsharded(given[name]))
 
 
 def _copy_streamed(source: StreamedWeights, target: nn.Module) -> None:
@@ -121,46 +115,3 @@ def base_weights(model: nn.Module) -> dict[str, Any]:
     return {
         name.replace(".base_layer.", "."): tensor for name, tensor in named.items() if ".lora_" not in name
     }
-
-
-def checkpoint_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """As a checkpoint names and splits them. Sharded ones are gathered, and 4-bit ones are expanded."""
-    weights = {name: _expanded(tensor) for name, tensor in base_weights(model).items()}
-    for name, tensor in revert_weight_conversion(inner_model(model), weights).items():
-        yield name, tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-def _expanded(tensor: Any) -> Tensor:
-    if getattr(tensor, "quant_state", None) is None:
-        return _whole(tensor.detach())
-    from bitsandbytes.functional import dequantize_4bit
-
-    return dequantize_4bit(tensor.data, tensor.quant_state).cpu()
-
-
-def write_checkpoint(model: nn.Module, dtype: torch.dtype, folder: Path) -> None:
-    """The config and the base weights, as `from_pretrained` and vLLM read them."""
-    inner = inner_model(model)
-    config = copy.deepcopy(inner.config)
-    vars(config).pop("quantization_config", None)
-    config.dtype, config.architectures = dtype, [type(inner).__name__.removeprefix("FSDP")]
-    config.save_pretrained(folder)
-    shard: dict[str, Tensor] = {}
-    files: dict[str, str] = {}
-
-    def flush() -> None:
-        file = f"model-{len(set(files.values())) + 1:05}.safetensors"
-        safetensors.torch.save_file(shard, folder / file, {"format": "pt"})
-        files.update(dict.fromkeys(shard, file))
-        shard.clear()
-
-    for name, tensor in checkpoint_weights(model, dtype):
-        if sum(held.nbytes for held in shard.values()) >= _SHARD_BYTES:
-            flush()
-        shard[name] = tensor.to("cpu", copy=True).contiguous()
-    flush()
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-
-
-def write_adapter(model: Any, folder: Path) -> None:
-    model.save_pretrained(folder, save_embedding_layers=False)

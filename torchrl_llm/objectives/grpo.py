@@ -91,6 +91,8 @@ class GRPOLoss(LossModule):
         check_number("likelihood_coeff", likelihood_coeff)
         if ref_model is not None and not kl_to_ref_coeff:
             raise ValueError("ref_model has no effect without a kl_to_ref_coeff")
+        if ref_model is model and not has_adapter(model):
+            raise ValueError("ref_model is the trained model itself, so the KL would stay 0: pass a copy")
         if correction is not None and not isinstance(correction, ImportanceCorrection):
             raise TypeError(f"correction must be an ImportanceCorrection, not {correction!r}")
         self.model = model
@@ -105,8 +107,10 @@ class GRPOLoss(LossModule):
         self._process_group = process_group or ranks_that_add_up(model)
         self._tokens_asked = self._tokens_run = 0  # In the last training pass.
         self._reference = None
-        if ref_model is not None or has_adapter(model):
-            self._reference = Frozen(model, adapter_off=True) if ref_model is None else Frozen(ref_model)
+        if ref_model is not None and ref_model is not model:
+            self._reference = Frozen(ref_model)
+        elif has_adapter(model):
+            self._reference = Frozen(model, adapter_off=True)
         self._budget = self._forward_budget = Budget.of(micro_batch_size, micro_batch_tokens)
         if forward_micro_batch_size is not None or forward_micro_batch_tokens is not None:
             self._forward_budget = Budget.of(

@@ -11,7 +11,7 @@ from ._common import Prompts
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Prompts, their wording, and their scorers, in the forms that the templates and `Reward` take.
+    """What `get_task` gives: prompts, and their wording and scorers for the templates and `Reward`.
 
     Attributes:
         sources: for `"train"` and `"eval"`, what `load_prompts` takes, or a function that returns it.
@@ -29,16 +29,14 @@ class Task:
     system: str | None = None
     thinking: str | None = None
 
-    def prompts(
-        self, split: str = "train", source: Any = None, *, checked: bool = True, **options: Any
-    ) -> Prompts:
+    def prompts(self, split: str = "train", source: Any = None, **options: Any) -> Prompts:
         """The task's own prompts for a split or, given a `source`, those. Options go to `load_prompts`."""
         if source is None:
             if split not in self.sources:
                 raise ValueError(f"this task has no {split!r} prompts of its own: set data.train")
             source = self.sources[split]
         prompts = load_prompts(source() if callable(source) else source, **options)
-        if checked and (problem := self._first_problem(prompts)):
+        if problem := self._first_problem(prompts):
             raise ValueError(f"{source if isinstance(source, str | os.PathLike) else split}, {problem}")
         return prompts
 

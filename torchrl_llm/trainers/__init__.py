@@ -24,3 +24,7 @@ _MODULES = {
 }
 __all__ = list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)
+
+
+def __dir__() -> list[str]:
+    return __all__

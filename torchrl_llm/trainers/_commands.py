@@ -14,8 +14,11 @@ from ._display import printable
 from ._loggers import check_loggers
 from ._report import write_report
 from ._run_folder import check_available
-from ._saved_runs import load_run, read_record, run_of
+from ._run_record import read_record
+from ._saved_runs import load_run, run_of
 from .config import Config
+
+_OF_TRAINING = ("train", "loss", "replay", "advantage", "checkpoint", "log", "workers", "ray")
 
 
 def _quietly_load_models() -> None:
@@ -78,16 +81,7 @@ def evaluate(options: Namespace) -> None:
 
 def _check_keys(arguments: list[str], source: Path | None) -> None:
     for key in (argument.lstrip("+").partition("=")[0] for argument in arguments if "=" in argument):
-        if key.partition(".")[0] in (
-            "train",
-            "loss",
-            "replay",
-            "advantage",
-            "checkpoint",
-            "log",
-            "workers",
-            "ray",
-        ):
+        if key.partition(".")[0] in _OF_TRAINING:
             raise ValueError(f"{key} has no effect outside training")
         if key in ("rollout.temperature", "rollout.prompts", "rollout.group_size"):
             raise ValueError(f"{key} is for training: set eval.temperature, eval.prompts or eval.samples")
@@ -127,6 +121,7 @@ def preview(options: Namespace) -> None:
 def score(options: Namespace) -> None:
     get_task(options.task)
     config = load_config([f"task={options.task}", f"data.train={options.file}", *options.arguments])
+    _check_keys(options.arguments, None)
     from ._score import score_file
 
     for line in score_file(config, options.file):

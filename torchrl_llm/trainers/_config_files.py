@@ -33,12 +33,19 @@ def recipes_in_brief() -> str:
     return ", ".join([*(name for name in recipe_names() if "/" not in name), "gpu/TASK-SIZE-MODE"])
 
 
-def load_config(arguments: Sequence[str] = (), *, default: str | Path = "demo") -> Config:
-    """A checked config, from `[RECIPE | FILE.yaml] [key=value ...]`. Text is never interpolated."""
+def load_config(arguments: Sequence[str] = (), *, default: str | Path | None = None) -> Config:
+    """A checked config, from `[RECIPE | FILE.yaml] [key=value ...]`. Text is never interpolated.
+
+    Without a recipe, a file or a `default`, the keys change the demo, unless they name another `task`.
+    """
     arguments = list(arguments)
-    source = arguments.pop(0) if arguments and "=" not in arguments[0] else str(default)
+    source = arguments.pop(0) if arguments and "=" not in arguments[0] else default
+    changes = [_from_argument(argument) for argument in arguments]
+    if source is None and {key: value for key, value, _ in changes}.get("task", "demo") == "demo":
+        source = "demo"
+    base = [] if source is None else _from_file(_locate(str(source), Path()), ())
     merged = OmegaConf.structured(Config)
-    for key, value, origin in [*_from_file(_locate(source, Path()), ()), *map(_from_argument, arguments)]:
+    for key, value, origin in [*base, *changes]:
         _check_key(key, origin)
         if key == "reward" and isinstance(value, list):
             value = ",".join(map(str, value))

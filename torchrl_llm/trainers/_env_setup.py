@@ -58,7 +58,7 @@ def make_transforms(
     if (options := reward_options(config, prompts)) is not None:
         transforms.append(Reward(**options))
     if config.rethink.enabled and not (evaluation and config.eval.rethink == "never"):
-        transforms += [_rethinking(config, evaluation), StepCounter(config.rollout.max_turns)]
+        transforms += [_rethinking(config, evaluation), _TurnLimit(config.rollout.max_turns)]
     if config.scoring.kl_coeff and not evaluation:
         size, tokens = config.train.forward_micro_batch_size, config.train.forward_micro_batch_tokens
         if size is None and tokens is None:
@@ -77,6 +77,14 @@ def make_transforms(
             )
         )
     return Compose(*transforms)
+
+
+class _TurnLimit(StepCounter):
+    """No transform adds a turn past this limit, so a response that ends on the last one is not truncated."""
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        ending = {key: next_tensordict.get(key).clone() for key in ("done", "truncated")}
+        return super()._step(tensordict, next_tensordict).update(ending)
 
 
 def _finished(row: TensorDictBase) -> bool:

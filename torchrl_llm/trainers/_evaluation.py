@@ -11,7 +11,7 @@ from ..data._rows import TEXT, read, rows_of, stack_rows
 from ..envs._transform import transforms_of
 from ..envs.rethinking import AddThinkingPrompt
 from ._memory import SAMPLING, advising
-from ._metrics import Rows, episodes_of, mean, rollout_metrics
+from ._metrics import Rows, episodes_of, groups_of, mean, rollout_metrics
 from ._snapshots import generators_untouched
 from ._statistics import pass_at_k, wilson_interval
 from .config import Config
@@ -131,12 +131,7 @@ def evaluate(collector: SyncLLMCollector) -> Evaluation:
 
 
 def _passes(rows: Rows) -> dict[str, float]:
-    verdicts: dict[int, list[bool]] = {}
-    for episode in episodes_of(rows):
-        verdicts.setdefault(int(episode[0]["group_id"]), []).append(bool(episode[-1]["next", "correct"]))
-    samples = min(map(len, verdicts.values()), default=0)
+    verdicts = [[bool(episode[-1]["next", "correct"]) for episode in group] for group in groups_of(rows)]
+    samples = min(map(len, verdicts), default=0)
     sizes = {min(1 << power, samples) for power in range(samples.bit_length() + 1)} - {0}
-    return {
-        f"pass@{k}": mean(pass_at_k(sum(one), len(one), k) for one in verdicts.values())
-        for k in sorted(sizes)
-    }
+    return {f"pass@{k}": mean(pass_at_k(sum(one), len(one), k) for one in verdicts) for k in sorted(sizes)}

@@ -16,7 +16,7 @@ from ..data._plain_files import read_plain, write_plain
 from ..modules._reference import has_adapter
 from ._checkpoints import Checkpoints
 from ._learner import Learner
-from ._model_setup import save_model
+from ._model_saving import save_model
 from ._run_folder import RunFolder
 from ._snapshots import BufferSnapshot, generators, load_buffer, set_generators
 from .config import Config

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,12 @@ from .config import Config, TrainConfig
 _COUNTS = ("scored_tokens", "fresh_tokens", "asked", "run")
 _OF_ALL_TOKENS = ("clip_fraction", "grad_norm")
 _MOST_SKIPPED_IN_A_ROW = 3
+_OF_THE_RUN = re.compile(
+    r"(eval|replay|reward|seconds)(/.*)?|step|accuracy|turns|episodes|refills|updates|lr|grad_norm|asked|run"
+    r"|sampled_tokens|response_length|policy_age|tokens_per_second|skipped_(updates|prompts)"
+    r"|(truncated|unscored|flat|rethought|prefix_saved)_share"
+    r"|queue_depth|groups_in_flight|dropped_rows|failed_groups|worker_restarts"
+)
 
 
 def rate_factor(config: TrainConfig, step: int, horizon: int) -> float:
@@ -57,6 +64,8 @@ class Learner:
         self, loss: GRPOLoss, optimizer: torch.optim.Optimizer, config: Config, interruptions: Interruptions
     ) -> None:
         _check_sharding(loss)
+        for name in filter(_OF_THE_RUN.fullmatch, loss.out_keys):
+            raise ValueError(f"an objective's metric cannot be named {name!r}: one of the run's own is")
         self.model, self._config, self._interruptions = loss.model, config.train, interruptions
         self._share = Share(loss, optimizer)
         self.ranks = Ranks(self._share, self._share.is_sharded, interruptions)

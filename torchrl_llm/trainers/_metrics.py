@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from tensordict import TensorDictBase
 
-from ..data._episodes import find_episodes
+from ..data._episodes import find_episodes, find_groups
 from ..data._rows import RESPONSE, REWARD, TRUNCATED, Key, read
 
 Rows = Sequence[TensorDictBase]
@@ -22,17 +22,24 @@ def episodes_of(rows: Rows) -> list[Rows]:
     return [[rows[index] for index in indices] for indices in find_episodes(rows)]
 
 
+def groups_of(rows: Rows) -> list[list[Rows]]:
+    return [[[rows[index] for index in indices] for indices in group] for group in find_groups(rows)]
+
+
+def is_flat(group: Sequence[Rows]) -> bool:
+    returns = (total(episode, REWARD) for episode in group)
+    return len({value for value in returns if not math.isnan(value)}) < 2
+
+
 def total(episode: Rows, key: Key) -> float:
     return sum(float(read(row, key)) for row in episode)
 
 
 def rollout_metrics(rows: Rows) -> dict[str, float]:
     """Over all that was sampled, whatever the buffer then dropped."""
-    episodes = episodes_of(rows)
+    groups = groups_of(rows)
+    episodes = [episode for group in groups for episode in group]
     returns = [total(episode, REWARD) for episode in episodes]
-    groups: dict[int, set[float]] = {}
-    for episode, value in zip(episodes, returns, strict=True):
-        groups.setdefault(int(episode[0]["group_id"]), set()).update([] if math.isnan(value) else [value])
     tokens = sum(len(row[RESPONSE]) for row in rows)
 
     metrics = {"reward": mean(returns)}
@@ -48,7 +55,7 @@ def rollout_metrics(rows: Rows) -> dict[str, float]:
         "response_length": tokens / len(episodes),
         "truncated_share": mean(float(episode[-1][TRUNCATED]) for episode in episodes),
         "unscored_share": mean(math.isnan(value) for value in returns),
-        "flat_share": mean(len(values) < 2 for values in groups.values()),
+        "flat_share": mean(map(is_flat, groups)),
     }
 
 

@@ -1,7 +1,6 @@
-"""From a config to its models, with the options for memory and precision, and back to a saved model."""
+"""From a config to its models, with the options for memory and precision."""
 
 import copy
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .._extras import require_extra
 from ..modules._precision import use_mixed_precision
-from ..modules._reference import has_adapter
 from ..modules._sharding import is_sharded, shard_model
-from ..modules._weights import Weights, copy_weights, write_adapter, write_checkpoint
 from ._memory import LOADING, advising
 from ._ranks import join_ranks, rank_count
 from ._snapshots import generators_untouched
@@ -169,32 +166,3 @@ def load_for_sampler(config: Config, key: str, device: str | None) -> Any:
     default = "auto" if has_own_gpus and config.model.device != "cpu" else config.model.device
     with generators_untouched():
         return load_whole(config, find_device(device or default, key))
-
-
-def save_model(config: Config, model: Weights, folder: Path) -> None:
-    """Sharded weights are gathered into a copy on the CPU."""
-    if isinstance(model, nn.Module):
-        return _save(config, model, folder)
-    copy_weights(model, whole := load_whole(config, torch.device("cpu")))
-    _save(config, whole, folder)
-
-
-def _save(config: Config, model: Any, folder: Path) -> None:
-    if not has_adapter(model):
-        model.save_pretrained(folder)
-    elif config.lora.export == "adapter":
-        write_adapter(model, folder)
-    else:
-        _merged(model, folder.parent).save_pretrained(folder)
-
-
-def _merged(model: Any, scratch: Path) -> Any:
-    """An fp32 copy: merged into bf16 or 4-bit weights, much of the adapter would round away."""
-    from peft import PeftModel
-
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        write_checkpoint(model, torch.float32, Path(folder, "base"))
-        write_adapter(model, Path(folder, "adapter"))
-        base = AutoModelForCausalLM.from_pretrained(Path(folder, "base"), dtype=torch.float32)
-        base.generation_config = model.generation_config
-        return PeftModel.from_pretrained(base, Path(folder, "adapter"), torch_device="cpu").merge_and_unload()

@@ -52,7 +52,5 @@ def _make_engine(config: Config) -> Any:
         if config.workers.gpus or config.ray.gpus:
             own["gpu_memory_utilization"] = _SHARE_OF_OWN_GPU * min(1, config.ray.gpus or 1)
         return VLLMEngine(**own | vllm.options)
-    names = ("transfer", "weights_dir", "gpus", "host", "trainer_address", "timeout", "retries")
-    return VLLMServers(
-        vllm.urls or vllm.servers, **{name: getattr(vllm, name) for name in names}, **vllm.options
-    )
+    own = {name: value for name, value in vars(vllm).items() if name not in ("servers", "urls", "options")}
+    return VLLMServers(vllm.urls or vllm.servers, **own, **vllm.options)

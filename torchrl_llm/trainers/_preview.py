@@ -12,8 +12,9 @@ from ..tasks._registry import get_task
 from ._display import printable
 from ._env_setup import dialogue_transforms
 from ._model_setup import load_tokenizer
+from ._prompt_setup import load_split
 from ._score import make_row_sample
-from ._scoring_setup import load_split, reward_options, uses_tasks_reward
+from ._scoring_setup import reward_options, uses_tasks_reward
 from .config import Config
 
 

@@ -21,7 +21,8 @@ import filelock
 from ._config_files import config_text
 from ._disk import UNFINISHED, flush, remove_folder, write_whole
 from ._report import read_metrics
-from ._saved_runs import FORMAT, allowed_changes, read_record
+from ._run_record import FORMAT, read_record
+from ._saved_runs import allowed_changes
 from .config import Config
 
 _LOCK = "run.lock"
@@ -169,7 +170,7 @@ class RunFolder:
 
 def _first_record(config: Config, path: Path) -> dict[str, Any]:
     program = Path(sys.argv[0])
-    is_script = program.suffix == ".py" and program.name not in ("__main__.py", "cli.py")
+    is_script = program.suffix == ".py" and program.name != "__main__.py"
     return {
         "format": FORMAT,
         "versions": {name: version(name) for name in ("torchrl_llm", "torch", "torchrl", "transformers")},

@@ -1,6 +1,5 @@
 """Reads an earlier run's config, and says what may change in it. This module loads without torch."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -9,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ._config_files import _KEY_TYPES, load_config
+from ._run_record import read_record
 from ._scoring_setup import listed_functions
 from .config import Config
-
-FORMAT = 1
 
 # The content behind these is checked by its fingerprint.
 _LOCATIONS = ("model.name", "data.train", "data.eval")
@@ -30,23 +28,6 @@ _FREE = re.compile(
     r"|train\.(steps|lr|max_grad_norm)|model\.(compile|activation_checkpointing)|rollout\.backend|lora\.export"
     r"|eval\.(every|samples|temperature)"
 )
-_RECORD = {"id": str, "started_in": str, "decay_steps": int, "fingerprints": dict, "resumes": list}
-
-
-def read_record(run: Path) -> dict[str, Any]:
-    if not (run / "run.json").is_file() or not (run / "config.yaml").is_file():
-        raise FileNotFoundError(f"{run} is not a run: it lacks run.json or config.yaml")
-    try:
-        record = json.loads((run / "run.json").read_bytes())
-        version = record["format"]
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{run / 'run.json'} is damaged: it is not a JSON object with a format") from None
-    if version != FORMAT:
-        raise ValueError(f"the run {run} has format {version!r}, but this release reads {FORMAT}")
-    for name, kind in _RECORD.items():
-        if not isinstance(record.get(name), kind):
-            raise ValueError(f"{run / 'run.json'} is damaged: {name!r} is missing or wrong")
-    return record
 
 
 def run_of(source: Path) -> Path:
@@ -67,19 +48,25 @@ def load_run(run: str | Path, changes: Sequence[str] = ()) -> Config:
     for key in (key for key in (*_LOCATIONS, *_FUNCTIONS) if key not in given):
         section, _, name = key.rpartition(".")
         owner = attrgetter(section)(config) if section else config
+        rebased = _rebased_path if key in _LOCATIONS else _rebased_function
         if isinstance(value := getattr(owner, name), list):
-            setattr(owner, name, [_rebased(one, origin) for one in value])
+            setattr(owner, name, [rebased(one, origin) for one in value])
         elif value is not None:
             entries = listed_functions(value) if key == "reward" else [value]
-            setattr(owner, name, ",".join(_rebased(entry, origin) for entry in entries))
+            setattr(owner, name, ",".join(rebased(entry, origin) for entry in entries))
     return config
 
 
-def _rebased(entry: str, origin: Path) -> str:
-    location = re.sub(r"(?<=\.py):\w+$", "", entry)
+def _rebased_path(location: str, origin: Path) -> str:
     there = Path(os.path.normpath(origin)) / location
     is_moved = os.path.exists(there) and not (os.path.exists(location) and there.samefile(location))
-    return f"{there}{entry[len(location) :]}" if is_moved else entry
+    return str(there) if is_moved else location
+
+
+def _rebased_function(entry: str, origin: Path) -> str:
+    """A built-in name stays, even if a file or a folder has that name too."""
+    location, colon, function = entry.rpartition(":")
+    return f"{_rebased_path(location, origin)}:{function}" if colon else entry
 
 
 def allowed_changes(run: Path, config: Config) -> dict[str, Any]:

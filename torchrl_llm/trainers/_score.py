@@ -11,7 +11,8 @@ from ..data._loading import load_responses
 from ..envs._judge import Judge, make_sample
 from ..envs._scorers import Sample
 from ..tasks._registry import get_task
-from ._scoring_setup import answer_format, column_options, reward_options, with_all_columns
+from ._prompt_setup import column_options, with_all_columns
+from ._scoring_setup import answer_format, reward_options
 from .config import Config
 
 _ROWS_AT_ONCE = 256

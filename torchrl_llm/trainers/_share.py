@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from ..data._packed_rows import pack_rows, unpack_rows
 from ..data._rows import rows_of, stack_rows
 from ..modules._sharding import is_sharded
-from ..modules._weights import base_weights, changing_weights
+from ..modules._weights import base_weights, changing_weights, unsharded
 from ..objectives.grpo import GRPOLoss
 from ._memory import SCORING, TRAINING, UPDATING, advising
 from ._shard_files import ShardReader, local, write_shard
@@ -71,8 +71,7 @@ class Share:
         self._optimizer.zero_grad()
 
     def gather(self, name: str) -> None:
-        tensor: Any = self.weights[name].detach()
-        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        whole = unsharded(self.weights[name].detach())
         self.gathered = whole if self._rank == 0 else None
 
     def fingerprint(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tensordict import TensorDictBase
 
-from ..data._episodes import find_episodes
+from ..data._episodes import find_groups
 from ..data._rows import PROMPT, RESPONSE, read
 from ._metrics import Rows
 from .config import TrainConfig
@@ -14,16 +14,9 @@ Group = list[list[int]]
 """The indices of each episode's rows."""
 
 
-def _groups(rows: Rows) -> list[Group]:
-    groups: dict[int, Group] = {}
-    for episode in find_episodes(rows):
-        groups.setdefault(int(rows[episode[0]]["group_id"]), []).append(episode)
-    return list(groups.values())
-
-
 def split_into_updates(rows: Rows, config: TrainConfig, rng: random.Random) -> Iterator[list[TensorDictBase]]:
     """Equal shares of whole episodes, in each epoch."""
-    groups = _groups(rows)
+    groups = find_groups(rows)
     for _ in range(config.epochs):
         rng.shuffle(groups)
         episodes = [episode for group in groups for episode in group]
@@ -42,7 +35,7 @@ def spread_over_ranks(rows: Rows, ranks: int) -> list[list[int]]:
         return [list(range(len(rows)))]
     shares: list[list[int]] = [[] for _ in range(ranks)]
     tokens = {True: [0] * ranks, False: [0] * ranks}
-    for group in sorted(_groups(rows), key=lambda group: -_tokens(rows, group)):
+    for group in sorted(find_groups(rows), key=lambda group: -_tokens(rows, group)):
         indices = [index for episode in group for index in episode]
         load = tokens[any(bool(read(rows[index], "advantage").any()) for index in indices)]
         rank = load.index(min(load))

@@ -9,9 +9,10 @@ from typing import Any
 from ..modules._weights import changing_weights
 from ._checkpoints import Checkpoints, verify
 from ._evaluation import Evaluation, evaluate
-from ._model_setup import load_model, save_model
+from ._model_saving import save_model
+from ._model_setup import load_model
+from ._prompt_setup import identity, load_held_out, load_splits
 from ._saved_runs import load_run, read_record, run_of
-from ._scoring_setup import identity, load_held_out, load_splits
 from ._shard_files import ShardReader
 from ._share import load_weights
 from .config import Config, LoraConfig

@@ -8,7 +8,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from ..data._rows import PROMPT, RESPONSE, REWARD, read
-from ._metrics import Rows, episodes_of, total
+from ._metrics import Rows, groups_of, is_flat, total
 
 Ids = list[int]
 Piece = dict[str, str]
@@ -26,11 +26,8 @@ def describe_groups(
     """
     if count <= 0:
         return []
-    groups: dict[int, list[Rows]] = {}
-    for episode in episodes_of(rows):
-        groups.setdefault(int(episode[0]["group_id"]), []).append(episode)
     decoder = _Decoder(tokenizer)
-    return [_group(group, advantages, decoder) for group in sorted(groups.values(), key=_is_flat)[:count]]
+    return [_group(group, advantages, decoder) for group in sorted(groups_of(rows), key=is_flat)[:count]]
 
 
 class _Decoder:
@@ -107,11 +104,6 @@ def _turns(episode: Rows, group_prompt: Ids, decoder: _Decoder) -> list[list[Pie
         turns.append([{"kind": kind, "text": text} for kind, text in pieces.items() if text])
         seen = 0 if starts_over else kept
     return turns
-
-
-def _is_flat(episodes: list[Rows]) -> bool:
-    rewards = [total(episode, REWARD) for episode in episodes]
-    return len({reward for reward in rewards if not math.isnan(reward)}) < 2
 
 
 def _number(value: float) -> float | None:

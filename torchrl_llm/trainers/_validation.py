@@ -126,7 +126,7 @@ def _check_hardware(config: Config) -> None:
     needs = [
         ("vllm.servers vllm.urls vllm.options", uses_vllm, "rollout.backend=vllm"),
         (of_servers, bool(vllm.servers or vllm.urls), "vllm.servers or vllm.urls"),
-        ("vllm.gpus vllm.host", bool(vllm.servers), "vllm.servers"),
+        ("vllm.gpus vllm.host vllm.start_timeout", bool(vllm.servers), "vllm.servers"),
         ("vllm.trainer_address", vllm.transfer == "nccl", "vllm.transfer=nccl"),
         ("rollout.device", not uses_vllm, "rollout.backend=transformers; for vLLM there is vllm.gpus"),
         ("model.reference_device", bool(config.loss.kl_to_ref_coeff or config.scoring.kl_coeff), "a KL term"),

@@ -60,6 +60,8 @@ class VLLMConfig:
     """For files on their way to servers. By default, the system's temporary folder."""
     trainer_address: str = "127.0.0.1"
     """Where servers reach the trainer, for NCCL."""
+    start_timeout: float = 900.0
+    """Seconds for started servers to come up."""
     timeout: float = 600.0
     """Seconds for a request."""
     retries: int = 3
@@ -73,7 +75,7 @@ class DataConfig:
     train: str | None = None
     """A file or a hub data set, in place of the task's."""
     eval: str | None = None
-    """The same, for held-out prompts. By default, some of `data.train` are held out."""
+    """The same, for held-out prompts. By default some of `data.train` or, without that, the task's."""
     prompt_column: str | None = None
     """For a column without one of the usual names."""
     answer_column: str | None = None
@@ -129,7 +131,7 @@ class ScoringConfig:
     weights: dict[str, float] = field(default_factory=dict)
     """By a reward's name, as in `scoring.weights.format=0.5`."""
     timeout: float | None = 60.0
-    """Seconds for one call of a reward. With null, rewards run in the trainer's process."""
+    """Seconds for one call of a reward. With null, in sync mode, rewards run in the trainer's process."""
     workers: int | None = None
     """Processes that score. By default one, and up to 8 in an async worker."""
     length_penalty: list[int] | None = None
@@ -276,7 +278,7 @@ class EvalConfig:
     every: int | None = None
     """Null: before and after training. N: also every N steps. 0: never."""
     prompts: int = 96
-    """How many."""
+    """How many. Taken from `data.train`, they are at most half of it."""
     rethink: str = "never"
     """Or `blind`, or `with_answer`."""
     samples: int | None = None
@@ -292,7 +294,7 @@ class WorkersConfig:
     """For `mode=async`. See docs/scaling.md."""
 
     count: int = 1
-    """How many sample."""
+    """Processes, or Ray actors, that sample."""
     update_every: int = 1
     """Versions between two sendings of weights."""
     max_restarts: int = 3

@@ -9,6 +9,7 @@ from torch import nn
 from torchrl.data import LazyStackStorage, ReplayBuffer
 from torchrl.envs import TransformedEnv
 
+from ..collectors._hosts import OF_PROCESSES
 from ..collectors.asynchronous import AsyncLLMCollector
 from ..collectors.ray import RayLLMCollector
 from ..collectors.sync import SyncLLMCollector
@@ -16,21 +17,22 @@ from ..data.advantage import MCAdvantage
 from ..data.ssr_buffer import SSRReplayBuffer
 from ..envs.llm_env import LLMEnv
 from ..modules._base_policy import BasePolicy
+from ..objectives._binding import bind
 from ..objectives.correction import ImportanceCorrection
 from ..objectives.grpo import GRPOLoss
 from ..tasks._common import Prompts
 from ._env_setup import env_options, make_transforms
 from ._evaluation import EvalPolicy
-from ._model_setup import for_workers, load_model, make_reference, reference_is_the_learner
+from ._model_setup import for_workers, load_model, make_reference
 from ._policy_setup import load_policy, make_policy
+from ._prompt_setup import load_splits
 from ._ranks import is_leader
-from ._scoring_setup import load_splits
 from ._validation import staleness
 from .config import Config
 
 __all__ = [
     "advantage_options",
-    "collector_options",
+    "async_collector_options",
     "env_options",
     "is_leader",
     "load_model",
@@ -50,7 +52,7 @@ _UNBOUNDED_ROWS = 1 << 30
 
 def advantage_options(config: Config) -> dict[str, Any]:
     """The keywords of `MCAdvantage`."""
-    return _without(config.advantage, "max_refills")
+    return {"grpo_size": config.rollout.group_size} | _without(config.advantage, "max_refills")
 
 
 def loss_options(config: Config, reference: nn.Module | None) -> dict[str, Any]:
@@ -58,14 +60,14 @@ def loss_options(config: Config, reference: nn.Module | None) -> dict[str, Any]:
     loss = config.loss
     options = _without(loss, "options", "correction")
     options |= {name: value for name, value in asdict(config.train).items() if "micro_batch" in name}
-    if loss.fixed_length is None and (loss.aggregation or loss.objective) in ("fixed_length", "dr_grpo"):
-        options["fixed_length"] = config.rollout.max_new_tokens
     if loss.correction.enabled:
         options["correction"] = ImportanceCorrection(**_without(loss.correction, "enabled"))
     if clashes := options.keys() & loss.options.keys():
         raise ValueError(f"loss.options is for the objective's own options, and {min(clashes)!r} is not one")
-    is_separate = loss.kl_to_ref_coeff and not reference_is_the_learner(config)
-    return options | loss.options | {"ref_model": reference if is_separate else None}
+    aggregation = loss.aggregation or bind(loss.objective, loss.options, list(options)).aggregation
+    if loss.fixed_length is None and aggregation == "fixed_length":
+        options["fixed_length"] = config.rollout.max_new_tokens
+    return options | loss.options | {"ref_model": reference if loss.kl_to_ref_coeff else None}
 
 
 def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
@@ -81,7 +83,7 @@ def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(trained, lr=config.train.lr, weight_decay=config.train.weight_decay, fused=True)
 
 
-def collector_options(config: Config) -> dict[str, Any]:
+def async_collector_options(config: Config) -> dict[str, Any]:
     """The keywords of `AsyncLLMCollector` or, with `ray.enabled`, of `RayLLMCollector`."""
     options = _without(config.workers, "count") | {"num_workers": config.workers.count}
     options |= {
@@ -90,9 +92,7 @@ def collector_options(config: Config) -> dict[str, Any]:
     }
     if not config.ray.enabled:
         return options
-    options = {
-        name: value for name, value in options.items() if name not in ("threads", "gpus", "weights_dir")
-    }
+    options = {name: value for name, value in options.items() if name not in OF_PROCESSES}
     resources = {"num_cpus": config.ray.cpus, "num_gpus": config.ray.gpus}
     return options | {"address": config.ray.address, "remote_config": resources}
 
@@ -112,7 +112,7 @@ def make_eval_collector(
 def make_parts(config: Config) -> dict[str, Any]:
     """The keywords of `train`, as the command makes them. On torchrun's other ranks, those of `follow`."""
     prompts, held_out = load_splits(config) if is_leader() else ([], [])
-    advantage = MCAdvantage(config.rollout.group_size, **advantage_options(config))
+    advantage = MCAdvantage(**advantage_options(config))
     model, tokenizer = load_model(config)
     reference = make_reference(config, model)
     made = {
@@ -130,7 +130,7 @@ def make_parts(config: Config) -> dict[str, Any]:
         collector = SyncLLMCollector(env, sampler)
     else:
         kind = RayLLMCollector if config.ray.enabled else AsyncLLMCollector
-        collector = sampler = kind(env, model=model, **collector_options(config))
+        collector = sampler = kind(env, model=model, **async_collector_options(config))
     eval_collector = make_eval_collector(config, sampler, tokenizer, held_out)
     return made | {
         "collector": collector,

@@ -16,8 +16,8 @@ from torch import nn
 from ..._extras import require_extra
 from ..._lifeline import scratch_folder
 from .._precision import compute_dtype
+from .._pretrained_files import write_checkpoint
 from .._reference import has_adapter
-from .._weights import write_checkpoint
 
 SUPPORTED = ((0, 32), (0, 35))
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._precision import compute_dtype
-from .._weights import checkpoint_weights
+from .._pretrained_files import checkpoint_weights
 from ._launch import free_port
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._precision import compute_dtype
-from .._weights import checkpoint_weights, write_adapter
+from .._pretrained_files import checkpoint_weights, write_adapter
 from ._engine import (
     Completion,
     Engine,

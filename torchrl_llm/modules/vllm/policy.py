@@ -108,7 +108,9 @@ class VLLMPolicy(BasePolicy):
         self.engine._rest()
 
     def close(self) -> None:
-        self.engine.close()
+        """Stop the engine, unless this is a variant, which has only borrowed it."""
+        if not self._is_variant:
+            self.engine.close()
 
 
 def _check_adapter(model: Any) -> None:

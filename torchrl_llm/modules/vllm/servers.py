@@ -10,14 +10,16 @@ import torch
 from torch import nn
 
 from ..._checks import check_choice, check_count, check_number
+from ..._gpus import visible_gpus
 from .._precision import compute_dtype
-from .._weights import write_adapter, write_checkpoint
+from .._pretrained_files import write_adapter, write_checkpoint
 from ._client import Call, Client, ServerError
 from ._engine import Completion, Engine, Request, Scratch, check_options, engine_arguments, require_vllm
 from ._gpu_transfer import GpuTransfer
 from ._launch import ServerProcess
 
 _ADAPTER = "torchrl-llm-adapter"
+_REQUESTS_AT_ONCE = 256
 _REMEMBERED_GROUPS = 1 << 16
 
 
@@ -29,12 +31,11 @@ class VLLMServers:
         transfer: how whole weights travel: `"files"`, `"nccl"` (between GPUs) or `"ipc"` (on one GPU).
             Adapters always go as files.
         weights_dir: for those files. The servers must see it under the same path.
-        gpus: for each server that is started, its GPUs as `CUDA_VISIBLE_DEVICES` lists them: `["1", "2,3"]`.
+        gpus: for each server that is started, its GPUs, as this process numbers them: `["1", "2,3"]`.
         host: where started servers listen.
         trainer_address: where servers reach this process, for NCCL.
         timeout: seconds for one request.
         retries: further tries after a lost connection, a timeout, or an answer of 429 or 5xx.
-        max_requests: in flight to each server.
         start_timeout: seconds for started servers to come up.
         **options: vLLM's engine arguments, for servers that are started.
     """
@@ -50,7 +51,6 @@ class VLLMServers:
         trainer_address: str = "127.0.0.1",
         timeout: float = 600.0,
         retries: int = 3,
-        max_requests: int = 256,
         start_timeout: float = 900.0,
         **options: Any,
     ) -> None:
@@ -58,7 +58,6 @@ class VLLMServers:
         check_number("timeout", timeout, above=0)
         check_number("start_timeout", start_timeout, above=0)
         check_count("retries", retries, minimum=0)
-        check_count("max_requests", max_requests)
         check_options(options)
         self._count, self.urls = _count_and_urls(servers)
         if self.urls and (options or gpus or host != "127.0.0.1"):
@@ -67,20 +66,21 @@ class VLLMServers:
             )
         if gpus and len(gpus) != self._count:
             raise ValueError(f"gpus must have one entry for each of the {self._count} servers")
+        self._gpus = [visible_gpus(str(entry)) for entry in gpus]
         if transfer != "files" and not torch.cuda.is_available():
             raise ValueError(f"transfer={transfer} needs CUDA: use files")
         if self._count or transfer != "files":
             require_vllm()
         self._transfer, self._weights_dir, self._trainer_address = transfer, weights_dir, trainer_address
-        self._gpus, self._host, self._start_timeout, self._options = gpus, host, start_timeout, options
-        self._client = Client(timeout, retries, max_requests)
+        self._host, self._start_timeout, self._options = host, start_timeout, options
+        self._client = Client(timeout, retries, _REQUESTS_AT_ONCE)
         self._processes: dict[str, ServerProcess] = {}
         self._transfers: list[GpuTransfer] = []
         self._url_of_group: dict[object, str] = {}
         self._names: dict[str, str] = {}
         options = options | {"transfer": transfer, "weights_dir": weights_dir, "gpus": gpus, "host": host}
         options |= {"trainer_address": trainer_address, "timeout": timeout, "retries": retries}
-        options |= {"max_requests": max_requests, "start_timeout": start_timeout}
+        options |= {"start_timeout": start_timeout}
         self._remake: Callable[[], Engine] = functools.partial(VLLMServers, servers, **options)
 
     def _start(self, model: nn.Module, tokenizer: Any) -> None:
@@ -88,7 +88,11 @@ class VLLMServers:
             raise ValueError("these servers already serve a policy: use policy.variant for a second one")
         self._scratch = Scratch(self._weights_dir)
         if self._count:
-            self._launch(model, tokenizer)
+            try:
+                self._launch(model, tokenizer)
+            except BaseException:
+                self.close()
+                raise
         served = [answer["data"][0] for answer in self._ask_all("/v1/models")]
         self._names = {url: one["id"] for url, one in zip(self.urls, served, strict=True)}
         self._max_model_len: int = min(one["max_model_len"] for one in served)

@@ -12,6 +12,7 @@ loss:
     enabled: true  # In bf16, the engine's log-probs differ a little from the learner's.
 train:
   warmup_steps: 10
+  updates_per_epoch: 4
   micro_batch_tokens: 8192
 eval:
   every: 25

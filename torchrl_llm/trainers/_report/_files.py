@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-NEWEST_FORMAT = 1
+from .._run_record import check_run
 
 _ROLLOUTS_NAME = re.compile(r"step-(\d+)\.jsonl")
 _NUMBER_OR_NULL = (int, float, type(None))
@@ -27,25 +27,10 @@ _SAMPLE = {
 _PIECE = {"kind": str, "text": str}
 
 
-def check_run(run: Path) -> None:
-    path = run / "run.json"
-    if not path.is_file():
-        reason = f"there is no {path}" if run.exists() else "it does not exist"
-        raise FileNotFoundError(f"{run} is not a run folder: {reason}")
-    try:
-        number = _fields(json.loads(path.read_bytes()), {"format": int})["format"]
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    if not 1 <= number <= NEWEST_FORMAT:
-        raise ValueError(
-            f"{path} has format {number}, and this torchrl_llm reads formats 1 to {NEWEST_FORMAT}: upgrade it"
-        )
-
-
 def read_metrics(run: str | Path) -> list[dict[str, Any]]:
     """The lines of a run's `metrics.jsonl`, without a torn last one. A value that doesn't exist is None."""
-    check_run(Path(run))
-    return list(metric_lines(Path(run)))
+    check_run(folder := Path(run).expanduser())
+    return list(metric_lines(folder))
 
 
 def metric_lines(run: Path) -> Iterator[dict[str, Any]]:

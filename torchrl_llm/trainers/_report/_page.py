@@ -10,8 +10,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from .._run_record import check_run
 from ._embedding import embedded
-from ._files import check_run, read_config
+from ._files import read_config
 from ._groups import choose_groups, shorten
 
 _BYTES_OF_GROUPS = 1_800_000
