@@ -25,7 +25,7 @@ def import_ray() -> Any:
 def start_ray(address: str | None = None, **options: Any) -> bool:
     """Connect to Ray, and return False if this process already was.
 
-    Call it before you make one of TorchRL's `RayReplayBuffer`s, which would start Ray with its own defaults.
+    Call it before you make TorchRL's `RayReplayBuffer`, which would start Ray with its own defaults.
 
     Args:
         address: of a running cluster, or `"auto"`. By default it is `RAY_ADDRESS`. Without either, a local

@@ -21,7 +21,7 @@ class RayLLMCollector(AsyncLLMCollector):
     """An `AsyncLLMCollector` whose workers are Ray actors. Each version's weights are stored once for all.
 
     It uses the cluster that this process is connected to. Without one it calls `start_ray`, and the last such
-    collector to shut down disconnects. `replay_buffer` may be one of TorchRL's `RayReplayBuffer`s.
+    collector to shut down disconnects. `replay_buffer` may be TorchRL's `RayReplayBuffer`.
 
     Args:
         num_workers: how many actors there are.

@@ -31,7 +31,7 @@ class SSRSampler(Sampler):
     """Draws whole episodes: `batch_size` counts episodes, not rows.
 
     A batch has every fresh episode (one written since the last draw) whose advantage is not 0, even if those
-    exceed `batch_size`. It is topped up from earlier ones, with replacement, in proportion to |A| ** alpha.
+    exceed `batch_size`. It is topped up from earlier ones, with replacement, in proportion to `|A|^alpha`.
     If no episode has an advantage, it is the fresh ones, whose gradient is 0. The sampler's `info` marks
     each row as `replayed` or not, and gives its `age` in policy versions.
 

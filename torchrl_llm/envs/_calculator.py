@@ -9,7 +9,7 @@ def calculator(expression: str) -> str:
     """Works out an arithmetic expression.
 
     Args:
-        expression: Numbers, brackets and + - * / // % **, as in (12 + 3) * 4.
+        expression: Numbers, brackets and + - * / // ** %, as in (12 + 3) * 4.
     """
     value = evaluate(str(expression))
     if value.denominator == 1:
