@@ -17,6 +17,8 @@ autodoc_typehints = "none"
 
 def _skip_foreign_members(app: Any, kind: str, name: str, member: Any, *others: Any) -> bool | None:
     """Our classes inherit hundreds of methods from torch and TorchRL, which document them."""
+    if name.endswith("_extra_state"):
+        return True
     origin = getattr(getattr(member, "fget", member), "__module__", None) or ""
     return None if origin.startswith("torchrl_llm") else True
 

@@ -15,7 +15,9 @@ MODULES = (torchrl_llm, trainers, parts)
 
 def _with_arguments(name, function):
     yield name
-    parameters = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    # Ray adds a private parameter to the methods of a class that it has made an actor of.
+    parameters = inspect.signature(function).parameters.values()
+    parameters = [one for one in parameters if one.name != "self" and not one.name.startswith("_")]
     for place, one in enumerate(parameters):
         position = f"{place}: " if one.kind is one.POSITIONAL_OR_KEYWORD else ""
         yield f"{name}({position}{one.replace(annotation=one.empty)})"
