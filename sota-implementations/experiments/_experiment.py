@@ -131,7 +131,7 @@ def main(experiment: Experiment, description: str | None) -> None:
         "--results", type=Path, default=Path("runs/experiments"), help="for metrics and curves"
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=experiment.seeds)
-    parser.add_argument("--jobs", type=int, default=1, help="runs at once, which then share the cores")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once; timed ones always run alone")
     options = parser.parse_intermixed_args()
     if _TUNING_SEED in options.seeds:
         parser.error(f"seed {_TUNING_SEED} is kept for tuning")
@@ -139,6 +139,8 @@ def main(experiment: Experiment, description: str | None) -> None:
     runner = _Runner(experiment, options)
     try:
         rates = _best_rates(runner, experiment)
+        if any(across == "seconds" for across, _ in experiment.panels):
+            options.jobs = 1
         # Arms take turns, so that a change in the machine's speed falls on all alike.
         plans = [(arm, seed, rates.get(arm, "")) for seed in options.seeds for arm in experiment.arms]
         runs = runner.run_all(plans)

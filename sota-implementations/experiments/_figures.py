@@ -22,6 +22,7 @@ _LABELS = {
     "accuracy": "Accuracy of the samples",
     "reward": "Reward of the samples",
     "flat_share": "Flat groups",
+    "policy_age": "Age of the oldest row",
     "response_length": "Tokens in an episode",
 }
 _SHARES = ("eval/accuracy", "accuracy", "flat_share")
@@ -85,7 +86,7 @@ def print_table(runs: Sequence[Run], panels: Sequence[Panel]) -> None:
         for cost, budget in budgets.items():
             at_budget = [float(np.interp(budget, *curve(run, cost, "eval/accuracy"))) for run in own]
             row[f"At {budget:,.0f} {cost.replace('_', ' ')}"] = _spread(at_budget)
-        for cost in ("sampled_tokens", "seconds"):
+        for cost in dict.fromkeys(["sampled_tokens", *costs]):
             row[_LABELS[cost]] = f"{statistics.fmean(curve(run, cost, 'reward')[0][-1] for run in own):,.0f}"
         rows.append(row)
     for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):

@@ -6,7 +6,7 @@ EXPERIMENT = Experiment(
     name="staleness",
     settings="demo mode=async train.steps=30 eval.every=10",
     arms={f"Staleness {bound}": f"max_staleness={bound}" for bound in (0, 1, 4)},
-    panels=[("step", "eval/accuracy"), ("seconds", "eval/accuracy"), ("step", "accuracy")],
+    panels=[("step", "eval/accuracy"), ("step", "accuracy"), ("step", "policy_age")],
 )
 
 if __name__ == "__main__":
