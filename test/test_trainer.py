@@ -38,6 +38,7 @@ def test_a_run_leaves_its_folder_and_shows_its_progress(run, tmp_path, model_fol
     assert AutoTokenizer.from_pretrained(folder / "model").chat_template
     assert not same_weights(folder / "model", model_folder)
     shown = capsys.readouterr().out
+    assert f"cut off, reward {metrics(folder)[-1]['eval/reward']:.3f}" in shown
     assert all(
         text in shown
         for text in ("Before training: accuracy", "step 3/3  reward", "tokens/s", "left", "After step 3")

@@ -82,7 +82,9 @@ class Evaluation:
             interval = f"95% interval {found['accuracy_low']:.1%} to {found['accuracy_high']:.1%}"
             score = f"accuracy {found['accuracy']:.1%} ({interval})"
         cut_off = f"{found['truncated_share']:.0%} cut off"
-        yield f"{title}: {score} on {found['prompts']} held-out prompts, {cut_off}"
+        differs = abs(found["reward"] - found.get("accuracy", found["reward"])) > 1e-6
+        reward = f", reward {found['reward']:.3f}" * differs
+        yield f"{title}: {score} on {found['prompts']} held-out prompts, {cut_off}{reward}"
         if passes := [f"{name} {value:.1%}" for name, value in found.items() if name.startswith("pass@")]:
             yield f"  sampled:  {', '.join(passes)}"
         if "saw_answer" in found:
