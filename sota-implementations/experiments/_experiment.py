@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import threading
@@ -112,13 +111,13 @@ def _kept(line: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _best_rates(runner: _Runner, experiment: Experiment) -> dict[str, str]:
-    """By the training accuracy in a run's last third, so that tuning sees no held-out prompt."""
+    """By the final accuracy on prompts set aside from the training file, so tuning sees no reported one."""
     pairs = [(arm, f"train.lr={rate:g}") for rate in experiment.rates for arm in experiment.arms]
-    runs = runner.run_all([(arm, _TUNING_SEED, f"{rate} eval.every=0 data.eval=null") for arm, rate in pairs])
+    validation = "eval.every=null data.eval=null"
+    runs = runner.run_all([(arm, _TUNING_SEED, f"{rate} {validation}") for arm, rate in pairs])
     scores = {}
     for (arm, rate), run in zip(pairs, runs, strict=True):
-        last_third = run["lines"][len(run["lines"]) * 2 // 3 :]
-        scores[arm, rate] = statistics.fmean(line["accuracy"] for line in last_third)
+        scores[arm, rate] = run["lines"][-1]["eval/accuracy"]
         print(f"Tuning {arm}, {rate}: {scores[arm, rate]:.1%}")
     return dict(sorted(scores, key=scores.__getitem__))
 

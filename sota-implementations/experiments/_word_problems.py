@@ -4,8 +4,18 @@ import json
 import random
 from pathlib import Path
 
-SETTINGS = "demo data.train=train.jsonl data.eval=eval.jsonl eval.prompts=128"
+SETTINGS = "word_problems.yaml"
 
+# Without an example the model restates the question, and a run mostly measures how soon it stops doing so.
+_RECIPE = """\
+task: demo
+data: {train: train.jsonl, eval: eval.jsonl}
+prompt:
+  examples: [["Lia has 12 cards and gets 3 more. How many cards does Lia have now?", "12 + 3 = 15"]]
+rollout: {max_new_tokens: 14}
+train: {lr: 1.0e-5}
+eval: {prompts: 128}
+"""
 _HELD_OUT, _TRAINING = 128, 2048
 _NAMES = ("Ava", "Ben", "Cleo", "Dev", "Emma", "Finn", "Gus", "Hana", "Ivan", "June")
 _THINGS = ("apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps")
@@ -17,8 +27,9 @@ _CHANGES = {
 
 def write_data(folder: Path) -> None:
     """No held-out problem has the two numbers of a training problem."""
+    (folder / SETTINGS).write_text(_RECIPE)
     rng = random.Random(0)
-    pairs = [(start, change) for start in range(10, 50) for change in range(2, 10)]
+    pairs = [(start, change) for start in range(20, 80) for change in range(2, 20)]
     rng.shuffle(pairs)
     splits = {"eval": (pairs[: _HELD_OUT // 2], _HELD_OUT), "train": (pairs[_HELD_OUT // 2 :], _TRAINING)}
     for split, (own, count) in splits.items():

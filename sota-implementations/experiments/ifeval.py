@@ -4,7 +4,7 @@ from _experiment import Experiment, main
 
 EXPERIMENT = Experiment(
     name="ifeval",
-    settings="ifeval rollout.max_new_tokens=128 train.lr=1e-5 train.steps=40 eval.prompts=109",
+    settings="ifeval rollout.max_new_tokens=64 train.lr=1e-5 train.steps=50 eval.prompts=109",
     arms={"IFEval": ""},
     seeds=(1,),
     panels=[("step", "reward"), ("step", "accuracy"), ("step", "response_length")],

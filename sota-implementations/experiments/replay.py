@@ -6,13 +6,13 @@ from _word_problems import SETTINGS, write_data
 # A step of dynamic sampling takes up to four rollouts, so it gets fewer steps.
 EXPERIMENT = Experiment(
     name="replay",
-    settings=f"{SETTINGS} train.steps=60 eval.every=15",
+    settings=f"{SETTINGS} train.steps=48 eval.every=12",
     arms={
         "Plain GRPO": "",
-        "Dynamic sampling": "advantage.drop_flat_groups=true train.steps=24 eval.every=6",
+        "Dynamic sampling": "advantage.drop_flat_groups=true train.steps=20 eval.every=5",
         "SSR": "replay.enabled=true",
     },
-    rates=(1e-5, 3e-5),
+    rates=(3e-6, 1e-5),
     panels=[("sampled_tokens", "eval/accuracy"), ("seconds", "eval/accuracy"), ("step", "flat_share")],
     write_data=write_data,
 )
