@@ -19,8 +19,11 @@ def importable(monkeypatch):
 
 
 @pytest.mark.parametrize("script", [path.stem for path in sorted(FOLDER.glob("[!_]*.py"))])
-def test_every_arm_has_a_valid_config_of_its_own(script):
+def test_every_arm_has_a_valid_config_of_its_own(script, tmp_path, monkeypatch):
     experiment = importlib.import_module(script).EXPERIMENT
+    monkeypatch.chdir(tmp_path)
+    if experiment.write_data:
+        experiment.write_data(tmp_path)
     configs = [load_config(f"{experiment.settings} {arm}".split()) for arm in experiment.arms.values()]
     assert len(set(map(repr, configs))) == len(configs)
 
@@ -74,7 +77,8 @@ def test_an_experiment_tunes_on_its_own_seed_and_repeats_no_stored_run(model_fol
     text = (tmp_path / "tiny.json").read_text()
     tuning, reported = json.loads(text).values()
     assert (tuning["seed"], reported["seed"]) == (0, 1)
-    assert not any("eval/accuracy" in line for line in tuning["lines"])
+    configs = [load_config([str(file)]) for file in sorted(tmp_path.glob("tiny/*/config.yaml"))]
+    assert [config.data.eval is None for config in configs] == [True, False]
     assert reported["evaluations"]["Shorter"]["eval/response_length"] == 1
     assert str(model_folder) not in text
 

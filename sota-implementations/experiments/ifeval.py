@@ -1,4 +1,4 @@
-"""One run on IFEval, of under an hour on two cores."""
+"""One run on IFEval, of under an hour on one core."""
 
 from _experiment import Experiment, main
 
