@@ -5,7 +5,7 @@ from _word_problems import SETTINGS, write_data
 
 EXPERIMENT = Experiment(
     name="rethinking",
-    settings=f"{SETTINGS} rollout.max_new_tokens=24 train.steps=40 eval.every=20",
+    settings=f"{SETTINGS} rollout.max_new_tokens=24 train.lr=3e-6 train.steps=32 eval.every=16",
     arms={
         "Off": "",
         "Forced Rethinking": "rethink.enabled=true rethink.probability=0.25 loss.likelihood_coeff=0.1",
