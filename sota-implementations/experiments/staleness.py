@@ -4,7 +4,7 @@ from _experiment import Experiment, main
 
 EXPERIMENT = Experiment(
     name="staleness",
-    settings="demo mode=async train.steps=20 eval.every=10",
+    settings="demo mode=async train.steps=30 eval.every=10",
     arms={f"Staleness {bound}": f"max_staleness={bound}" for bound in (0, 1, 4)},
     panels=[("step", "eval/accuracy"), ("step", "accuracy"), ("step", "policy_age")],
 )
