@@ -23,8 +23,8 @@ class Tools(TurnTransform):
     at once, in threads or as coroutines, with this process's rights.
 
     Args:
-        tools: functions, sync or async, or as `"file.py:function"`: one, a list, or a dict by name. Type hints
-            and docstrings make their schemas.
+        tools: functions, sync or async, or as `"file.py:function"`: one, a list, or a dict by name. Type
+            hints and docstrings make their schemas.
         timeout: seconds for one call. A coroutine is then cancelled, but a thread can only be left behind.
         max_turns: a call in the last turn is not run, and the episode is truncated.
         max_calls: in one response. The rest get one error.
