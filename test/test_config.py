@@ -112,3 +112,9 @@ def test_a_config_error_is_found_without_loading_torch():
     code = "import sys, torchrl_llm.cli as cli; cli.main(['train', 'x=1'])"
     code += "; sys.exit(any(name in sys.modules for name in ('torch', 'numpy', 'hydra')))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_a_file_may_have_an_equals_sign_in_its_path(tmp_path):
+    (file := tmp_path / "seed=3.yaml").write_text("seed: 4")
+    assert load_config([str(file)]).seed == 4
+    assert load_config([f"prompt.system={'a' * 5000}"]).prompt.system == "a" * 5000

@@ -1,5 +1,6 @@
 """Builds a `Config` from a recipe or a YAML file, and Hydra's `key=value` overrides."""
 
+import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +40,7 @@ def load_config(arguments: Sequence[str] = (), *, default: str | Path | None = N
     Without a recipe, a file or a `default`, the keys change the demo, unless they name another `task`.
     """
     arguments = list(arguments)
-    source = arguments.pop(0) if arguments and "=" not in arguments[0] else default
+    source = arguments.pop(0) if arguments and _names_a_source(arguments[0]) else default
     changes = [_from_argument(argument) for argument in arguments]
     if source is None and {key: value for key, value, _ in changes}.get("task", "demo") == "demo":
         source = "demo"
@@ -61,6 +62,11 @@ def load_config(arguments: Sequence[str] = (), *, default: str | Path | None = N
         raise ValueError(str(error).splitlines()[0]) from None
     validate(config)
     return config
+
+
+def _names_a_source(argument: str) -> bool:
+    """Folders of a sweep have names such as `lr=1e-5`. `Path.is_file` would raise on a long override."""
+    return "=" not in argument or os.path.isfile(argument)
 
 
 def _key_types(schema: Any = Config, prefix: str = "") -> dict[str, Any]:
