@@ -114,7 +114,16 @@ def test_a_config_error_is_found_without_loading_torch():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
-def test_a_file_may_have_an_equals_sign_in_its_path(tmp_path):
+def test_a_file_may_have_an_equals_sign_in_its_path(tmp_path, monkeypatch):
     (file := tmp_path / "seed=3.yaml").write_text("seed: 4")
     assert load_config([str(file)]).seed == 4
-    assert load_config([f"prompt.system={'a' * 5000}"]).prompt.system == "a" * 5000
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load_config(["~/seed=3.yaml"]).seed == 4
+    long = "a" * 5000 + ".yaml"
+    assert load_config([f"prompt.system={long}"]).prompt.system == long
+
+
+def test_a_log_named_after_an_override_does_not_replace_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "seed=3").touch()
+    assert load_config(["seed=3"]).seed == 3

@@ -91,3 +91,12 @@ def test_it_says_when_prompts_were_trained_on_and_refuses_keys_of_training(run, 
     assert "95% interval" in shown.out and "pass@2" in shown.out
     assert main(["eval", str(tmp_path / "run"), "train.lr=1"]) == 1
     assert "train.lr has no effect" in capsys.readouterr().err
+
+
+def test_a_run_or_a_file_may_be_named_after_a_training_key(run, measure, tmp_path, monkeypatch):
+    run()
+    expected = measure(tmp_path / "run")["eval/accuracy"]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").rename("train.lr=1e-5")
+    assert measure("train.lr=1e-5")["eval/accuracy"] == expected
+    assert "eval/accuracy" in measure("train.lr=1e-5/config.yaml")

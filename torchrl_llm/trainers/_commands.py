@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._checks import check_count
 from ..tasks._registry import get_task
-from ._config_files import load_config, recipe_names
+from ._config_files import load_config, recipe_names, split_arguments
 from ._display import printable
 from ._loggers import check_loggers
 from ._report import write_report
@@ -58,13 +58,13 @@ def resume(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     first, *changes = options.arguments or ["demo"]
-    source = (
-        Path(first).expanduser()
-        if first not in recipe_names() and os.path.isdir(Path(first).expanduser())
-        else None
-    )
-    config = load_config(options.arguments) if source is None else load_run(run_of(source), changes)
-    _check_keys(options.arguments, source)
+    if first not in recipe_names() and os.path.isdir(folder := os.path.expanduser(first)):
+        source = Path(folder)
+        config = load_run(run_of(source), changes)
+    else:
+        source, config = None, load_config(options.arguments)
+        changes = list(split_arguments(options.arguments)[1])
+    _check_keys(changes, source)
     from ._trained_models import evaluate_model
 
     _quietly_load_models()
@@ -79,8 +79,8 @@ def evaluate(options: Namespace) -> None:
         print(printable(line))
 
 
-def _check_keys(arguments: list[str], source: Path | None) -> None:
-    for key in (argument.lstrip("+").partition("=")[0] for argument in arguments if "=" in argument):
+def _check_keys(changes: list[str], source: Path | None) -> None:
+    for key in (argument.lstrip("+").partition("=")[0] for argument in changes):
         if key.partition(".")[0] in _OF_TRAINING:
             raise ValueError(f"{key} has no effect outside training")
         if key in ("rollout.temperature", "rollout.prompts", "rollout.group_size"):

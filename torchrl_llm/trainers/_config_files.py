@@ -39,9 +39,8 @@ def load_config(arguments: Sequence[str] = (), *, default: str | Path | None = N
 
     Without a recipe, a file or a `default`, the keys change the demo, unless they name another `task`.
     """
-    arguments = list(arguments)
-    source = arguments.pop(0) if arguments and _names_a_source(arguments[0]) else default
-    changes = [_from_argument(argument) for argument in arguments]
+    source, overrides = split_arguments(arguments, default)
+    changes = [_from_argument(argument) for argument in overrides]
     if source is None and {key: value for key, value, _ in changes}.get("task", "demo") == "demo":
         source = "demo"
     base = [] if source is None else _from_file(_locate(str(source), Path()), ())
@@ -64,9 +63,19 @@ def load_config(arguments: Sequence[str] = (), *, default: str | Path | None = N
     return config
 
 
+def split_arguments(
+    arguments: Sequence[str], default: str | Path | None = None
+) -> tuple[str | Path | None, Sequence[str]]:
+    """The recipe or file, and the overrides."""
+    if arguments and _names_a_source(arguments[0]):
+        return arguments[0], arguments[1:]
+    return default, arguments
+
+
 def _names_a_source(argument: str) -> bool:
-    """Folders of a sweep have names such as `lr=1e-5`. `Path.is_file` would raise on a long override."""
-    return "=" not in argument or os.path.isfile(argument)
+    """A sweep's folders and logs have names such as `lr=1e-5`. `Path.is_file` raises on a long override."""
+    is_yaml = argument.endswith((".yaml", ".yml"))
+    return "=" not in argument or (is_yaml and os.path.isfile(os.path.expanduser(argument)))
 
 
 def _key_types(schema: Any = Config, prefix: str = "") -> dict[str, Any]:
