@@ -16,6 +16,7 @@ from torchrl_llm.trainers import Config, follow, load_config, parts, train
 
 def main(config: Config) -> None:
     prompts, held_out = parts.load_splits(config)
+    parts.rehearse(config, prompts)  # finds mistakes before the weights load
     model, tokenizer = parts.load_model(config)  # under torchrun, sharded with FSDP2
     reference = parts.make_reference(config, model)  # None unless a KL term needs it
     loss = GRPOLoss(model, **parts.loss_options(config, reference))

@@ -207,5 +207,10 @@ class _Dumper(yaml.SafeDumper):
         return node
 
 
+def without(section: Any, *names: str) -> dict[str, Any]:
+    """A section as keywords, less these."""
+    return {name: value for name, value in asdict(section).items() if name not in names}
+
+
 def config_text(config: Config) -> str:
     return yaml.dump(asdict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)

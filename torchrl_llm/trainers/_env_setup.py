@@ -96,7 +96,9 @@ def _wrong(row: TensorDictBase) -> bool:
 
 
 def _rethinking(config: Config, evaluation: bool) -> AddThinkingPrompt:
-    rethink = config.rethink
+    rethink, marks = config.rethink, bool(config.loss.likelihood_coeff) and not evaluation
+    if rethink.role == "user" and marks:
+        raise ValueError("rethink.role=user needs loss.likelihood_coeff=0: a user's words are not trained")
     conditions: dict[str, Any] = {"finished": _finished, "wrong": _wrong}
     return AddThinkingPrompt(
         conditions.get(rethink.when, rethink.when),
@@ -107,5 +109,5 @@ def _rethinking(config: Config, evaluation: bool) -> AddThinkingPrompt:
         probability=1.0 if evaluation else rethink.probability,
         max_rounds=rethink.max_rounds,
         blind=evaluation and config.eval.rethink == "blind",
-        mark_likelihood=bool(config.loss.likelihood_coeff) and not evaluation,
+        mark_likelihood=marks,
     )

@@ -13,7 +13,7 @@ from ._display import printable
 from ._env_setup import dialogue_transforms
 from ._model_setup import load_tokenizer
 from ._prompt_setup import load_split
-from ._score import make_row_sample
+from ._score import blank_sample
 from ._scoring_setup import reward_options, uses_tasks_reward
 from .config import Config
 
@@ -30,9 +30,8 @@ def preview(config: Config, count: int) -> Iterator[str]:
     rewards = ["interaction"]
     if options is not None:
         judge = Judge(**options)
-        blank = make_row_sample({**prompts[0], "response": ""}, None)
         if not problem:
-            judge.check({**blank, "tokens": [], "episode_tokens": 0})
+            judge.check(blank_sample(prompts[0]))
         rewards = judge.part_names
 
     shown = prompts[:count]

@@ -68,5 +68,10 @@ def make_row_sample(row: dict[str, Any], thinking: str | None) -> Sample:
     )
 
 
+def blank_sample(prompt: dict[str, Any]) -> Sample:
+    """All that training offers a reward for this prompt, with an empty response."""
+    return {**make_row_sample({**prompt, "response": ""}, None), "tokens": [], "episode_tokens": 0}
+
+
 def _number(value: float) -> float | None:
     return None if math.isnan(value) else value

@@ -12,6 +12,7 @@ from ._evaluation import Evaluation, evaluate
 from ._model_saving import save_model
 from ._model_setup import load_model
 from ._prompt_setup import identity, load_held_out, load_splits
+from ._rehearsal import try_transforms
 from ._saved_runs import load_run, read_record, run_of
 from ._shard_files import ShardReader
 from ._share import load_weights
@@ -27,6 +28,7 @@ def evaluate_model(config: Config, source: Path | None) -> tuple[str, Evaluation
     config = replace(config, eval=replace(config.eval, samples=samples))
     if not (prompts := load_held_out(config)):
         raise ValueError("too few prompts to hold some out: set data.eval")
+    try_transforms(config, prompts, evaluation=True)
     if source is None:
         name, (model, tokenizer) = config.model.name, load_model(config)
     else:

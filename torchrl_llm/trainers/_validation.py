@@ -20,9 +20,12 @@ _COUNTS = (
 )
 _COUNTS_FROM_ZERO = (
     "seed advantage.max_refills replay.max_age eval.every train.warmup_steps vllm.servers max_staleness "
-    "eval.samples workers.max_restarts checkpoint.every log.groups"
+    "eval.samples workers.max_restarts checkpoint.every log.groups vllm.retries"
 )
-_POSITIVE = "scoring.timeout rollout.temperature train.max_grad_norm rollout.tool_timeout eval.temperature"
+_POSITIVE = (
+    "scoring.timeout rollout.temperature train.max_grad_norm rollout.tool_timeout eval.temperature "
+    "vllm.timeout vllm.start_timeout"
+)
 _NOT_NEGATIVE = (
     "scoring.kl_coeff replay.alpha loss.kl_to_ref_coeff loss.kl_to_inference_coeff loss.entropy_coeff "
     "train.lr train.weight_decay loss.likelihood_coeff rethink.probability ray.gpus"
@@ -47,8 +50,10 @@ def validate(config: Config) -> None:
     check_choice("model.precision", config.model.precision, ["fp32", "bf16"])
     check_choice("lora.export", config.lora.export, ["merged", "adapter"])
     check_choice("train.decay", config.train.decay, ["constant", "linear", "cosine"])
+    check_choice("vllm.transfer", config.vllm.transfer, ["files", "nccl", "ipc"])
     _check_sizes(config)
     _check_switches(config)
+    _check_rethinking(config)
     _check_dialogue(config)
     _check_hardware(config)
     _check_workers(config)
@@ -89,14 +94,26 @@ def _check_switches(config: Config) -> None:
         raise ValueError("advantage.max_refills has no effect without drop_flat_groups or drop_truncated")
 
 
+def _check_rethinking(config: Config) -> None:
+    rethink = config.rethink
+    check_choice("rethink.role", rethink.role, ["assistant", "user"])
+    check_choice("eval.rethink", config.eval.rethink, ["never", "blind", "with_answer"])
+    if ":" not in rethink.when:
+        check_choice("rethink.when", rethink.when, ["finished", "wrong", "file.py:function"])
+    if config.eval.rethink == "blind" and rethink.when == "wrong":
+        raise ValueError("rethink.when=wrong sees the answer, which only eval.rethink=with_answer allows")
+    if rethink.probability > 1:
+        raise ValueError(f"rethink.probability must be at most 1, not {rethink.probability}")
+    if rethink.role == "user" and rethink.cut_answer:
+        raise ValueError("rethink.cut_answer=true needs rethink.role=assistant")
+    if rethink.enabled and config.interaction is not None:
+        raise ValueError("rethink.enabled cannot go with an interaction, which could not take a move back")
+
+
 def _check_dialogue(config: Config) -> None:
     check_choice("prompt.thinking", config.prompt.thinking or "none", [*FORMATS, "none"])
-    check_choice("eval.rethink", config.eval.rethink, ["never", "blind", "with_answer"])
-    if ":" not in config.rethink.when:
-        check_choice("rethink.when", config.rethink.when, ["finished", "wrong", "file.py:function"])
-    if config.eval.rethink == "blind" and config.rethink.when == "wrong":
-        raise ValueError("rethink.when=wrong sees the answer, which only eval.rethink=with_answer allows")
-
+    if "" in config.rollout.stop:
+        raise ValueError("rollout.stop must hold strings that are not empty")
     has_turns = _has_turns(config)
     if has_turns and config.rollout.max_turns < 2:
         raise ValueError("rollout.max_turns must be at least 2 for tools, an interaction or rethinking")
@@ -120,6 +137,8 @@ def _check_hardware(config: Config) -> None:
     vllm, uses_vllm = config.vllm, config.rollout.backend == "vllm"
     if vllm.servers and vllm.urls:
         raise ValueError("give vllm.servers, to start some, or vllm.urls, of running ones, but not both")
+    if vllm.servers and vllm.gpus and len(vllm.gpus) != vllm.servers:
+        raise ValueError(f"vllm.gpus must have one entry for each of the {vllm.servers} servers")
     if config.model.load_in_4bit and not config.lora.enabled:
         raise ValueError("model.load_in_4bit needs lora.enabled=true: 4-bit weights cannot be trained")
     of_servers = "vllm.transfer vllm.weights_dir vllm.timeout vllm.retries"

@@ -1,7 +1,6 @@
 """From sections of a config to the parts of a run. A script can use some, and make the rest itself."""
 
 import functools
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -17,16 +16,17 @@ from ..data.advantage import MCAdvantage
 from ..data.ssr_buffer import SSRReplayBuffer
 from ..envs.llm_env import LLMEnv
 from ..modules._base_policy import BasePolicy
-from ..objectives._binding import bind
-from ..objectives.correction import ImportanceCorrection
 from ..objectives.grpo import GRPOLoss
 from ..tasks._common import Prompts
+from ._config_files import without
 from ._env_setup import env_options, make_transforms
 from ._evaluation import EvalPolicy
+from ._loss_setup import loss_options
 from ._model_setup import for_workers, load_model, make_reference
 from ._policy_setup import load_policy, make_policy
 from ._prompt_setup import load_splits
 from ._ranks import is_leader
+from ._rehearsal import rehearse
 from ._validation import staleness
 from .config import Config
 
@@ -45,6 +45,7 @@ __all__ = [
     "make_policy",
     "make_reference",
     "make_transforms",
+    "rehearse",
 ]
 
 _UNBOUNDED_ROWS = 1 << 30
@@ -52,28 +53,13 @@ _UNBOUNDED_ROWS = 1 << 30
 
 def advantage_options(config: Config) -> dict[str, Any]:
     """The keywords of `MCAdvantage`."""
-    return {"grpo_size": config.rollout.group_size} | _without(config.advantage, "max_refills")
-
-
-def loss_options(config: Config, reference: nn.Module | None) -> dict[str, Any]:
-    """The keywords of `GRPOLoss`."""
-    loss = config.loss
-    options = _without(loss, "options", "correction")
-    options |= {name: value for name, value in asdict(config.train).items() if "micro_batch" in name}
-    if loss.correction.enabled:
-        options["correction"] = ImportanceCorrection(**_without(loss.correction, "enabled"))
-    if clashes := options.keys() & loss.options.keys():
-        raise ValueError(f"loss.options is for the objective's own options, and {min(clashes)!r} is not one")
-    aggregation = loss.aggregation or bind(loss.objective, loss.options, list(options)).aggregation
-    if loss.fixed_length is None and aggregation == "fixed_length":
-        options["fixed_length"] = config.rollout.max_new_tokens
-    return options | loss.options | {"ref_model": reference if loss.kl_to_ref_coeff else None}
+    return {"grpo_size": config.rollout.group_size} | without(config.advantage, "max_refills")
 
 
 def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
     """An `SSRReplayBuffer` with `replay.enabled`, or else a plain buffer without a limit."""
     if config.replay.enabled:
-        return SSRReplayBuffer(transform=advantage, seed=config.seed, **_without(config.replay, "enabled"))
+        return SSRReplayBuffer(transform=advantage, seed=config.seed, **without(config.replay, "enabled"))
     return ReplayBuffer(storage=LazyStackStorage(_UNBOUNDED_ROWS), transform=advantage)
 
 
@@ -85,7 +71,7 @@ def make_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
 
 def async_collector_options(config: Config) -> dict[str, Any]:
     """The keywords of `AsyncLLMCollector` or, with `ray.enabled`, of `RayLLMCollector`."""
-    options = _without(config.workers, "count") | {"num_workers": config.workers.count}
+    options = without(config.workers, "count") | {"num_workers": config.workers.count}
     options |= {
         "max_staleness": staleness(config),
         "policy_factory": functools.partial(load_policy, for_workers(config)),
@@ -113,6 +99,7 @@ def make_parts(config: Config) -> dict[str, Any]:
     """The keywords of `train`, as the command makes them. On torchrun's other ranks, those of `follow`."""
     prompts, held_out = load_splits(config) if is_leader() else ([], [])
     advantage = MCAdvantage(**advantage_options(config))
+    rehearse(config, prompts)
     model, tokenizer = load_model(config)
     reference = make_reference(config, model)
     made = {
@@ -137,7 +124,3 @@ def make_parts(config: Config) -> dict[str, Any]:
         "buffer": make_buffer(config, advantage),
         "eval_collector": eval_collector,
     }
-
-
-def _without(section: Any, *names: str) -> dict[str, Any]:
-    return {name: value for name, value in asdict(section).items() if name not in names}

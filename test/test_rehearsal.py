@@ -1,0 +1,91 @@
+"""Mistakes are found before the weights load, which for a large model takes minutes."""
+
+import importlib.util
+
+import pytest
+
+from torchrl_llm.cli import main
+from torchrl_llm.trainers import _trained_models, load_config, parts
+
+FUNCTIONS = """
+import random
+
+DRAWN = random.random()
+
+def greedy(response, colour):
+    return 0
+
+def drawn(response):
+    return DRAWN
+
+class Game:
+    def __init__(self):
+        open("begun", "w").close()
+"""
+
+
+@pytest.fixture
+def config_of(arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    return lambda changes: load_config(arguments(changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("loss.objective=ppo", "must be one of grpo"),
+        ("loss.objective=none.py:f loss.aggregation=token_mean", "there is no file"),
+        ("loss.options.clip_lwo=0.1", "the nearest is 'clip_low'"),
+        ("loss.options.clip_low=-1", "clip_low must be"),
+        ("loss.aggregation=sum", "aggregation must be one of"),
+        ("loss.fixed_length=3", "fixed_length has no effect"),
+        ("loss.correction.enabled=true loss.correction.level=group", "level must be one of"),
+        ("reward=mine.py:greed", "did you mean 'greedy'"),
+        ("reward=mine.py:greedy", "colour"),
+        ("scoring.weights.style=1", "weights names ['style']"),
+        ("tools=[none.py:f]", "there is no file"),
+        ("interaction=mine.py:Gmae", "did you mean 'Game'"),
+        ("rethink.enabled=true rethink.when=none.py:f", "there is no file"),
+        ("rethink.enabled=true rethink.role=user loss.likelihood_coeff=1", "needs loss.likelihood_coeff=0"),
+        ("prompt.template={topic}", "the template has {topic}"),
+        ("prompt.chat_options.enable_thinking=false", "nor a switch of this chat template"),
+        ("data.max_prompt_tokens=1", "every prompt is longer"),
+        ("rollout.device=gpu9", "rollout.device=gpu9 is not available"),
+        ("loss.kl_to_ref_coeff=1 model.reference_device=gpu9", "reference_device=gpu9 is not available"),
+        pytest.param(
+            "rollout.backend=vllm",
+            "torchrl_llm[vllm]",
+            marks=pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is here"),
+        ),
+    ],
+)
+@pytest.mark.usefixtures("config_of")
+def test_a_mistake_is_found_without_the_weights(changes, message, arguments, monkeypatch, capsys):
+    monkeypatch.setattr(parts, "load_model", lambda config: pytest.fail("the model was loaded"))
+    assert main(["train", *arguments(changes)]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.usefixtures("config_of")
+def test_evaluation_finds_a_wrong_reward_without_the_weights(monkeypatch, capsys):
+    monkeypatch.setattr(_trained_models, "load_model", lambda config: pytest.fail("the model was loaded"))
+    assert main(["eval", "reward=mine.py:greedy"]) == 1
+    assert "colour" in capsys.readouterr().err
+
+
+def test_a_run_with_a_likelihood_term_can_be_asked_to_rethink_by_the_user(run, tmp_path):
+    run("train.steps=1 rethink.enabled=true loss.likelihood_coeff=0.1")
+    assert main(["eval", str(tmp_path / "run"), "rethink.role=user", "eval.rethink=blind"]) == 0
+
+
+def test_no_game_is_begun(config_of, tmp_path):
+    config = config_of("interaction=mine.py:Game")
+    parts.rehearse(config, parts.load_splits(config)[0])
+    assert not (tmp_path / "begun").exists()
+
+
+def test_what_a_users_file_draws_as_it_loads_follows_the_seed(config_of, run, tmp_path):
+    (tmp_path / "twin.py").write_text(FUNCTIONS)
+    first, second = (run(f"train.steps=1 reward={name}.py:drawn", name) for name in ("mine", "twin"))
+    assert first[0]["reward"] == second[0]["reward"]
