@@ -28,6 +28,9 @@ class VLLMPolicy(BasePolicy):
 
     Args:
         engine: a `VLLMEngine` (the default) or `VLLMServers`.
+
+    Attributes:
+        version: of the weights that the engine has. It is written to each row as `policy_version`.
     """
 
     def __init__(
