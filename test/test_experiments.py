@@ -4,6 +4,7 @@ import importlib
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT
@@ -86,3 +87,16 @@ def test_an_experiment_tunes_on_its_own_seed_and_repeats_no_stored_run(model_fol
     monkeypatch.setattr(lab.subprocess, "run", None)
     lab.main(experiment, None)
     assert (tmp_path / "tiny.png").exists()
+
+
+def test_each_arm_keeps_its_best_rate_unless_it_sets_one():
+    lab = importlib.import_module("_experiment")
+    arms = {"slow": "", "fast": "", "fixed": "train.lr=5"}
+    experiment = lab.Experiment(name="rates", settings="", arms=arms, rates=(1, 2), panels=[])
+
+    def run_all(plans):
+        scores = [(arm == "fast") == ("train.lr=2" in more) for arm, _, more in plans]
+        return [{"lines": [{"eval/accuracy": score}]} for score in scores]
+
+    rates = lab._best_rates(SimpleNamespace(run_all=run_all), experiment)
+    assert rates == {"slow": "train.lr=1", "fast": "train.lr=2"}

@@ -30,7 +30,7 @@ class Experiment:
     """Settings are written as for `torchrl-llm train`.
 
     Attributes:
-        rates: each arm is tried at all of these learning rates on a seed of its own, and keeps its best.
+        rates: an arm that sets no learning rate tries all of these on a seed of its own, and keeps its best.
         evaluations: further ones of each trained model, by name.
         write_data: puts the files that the settings name into a folder.
     """
@@ -112,7 +112,8 @@ def _kept(line: Mapping[str, Any]) -> dict[str, float]:
 
 def _best_rates(runner: _Runner, experiment: Experiment) -> dict[str, str]:
     """By the final accuracy on prompts set aside from the training file, so tuning sees no reported one."""
-    pairs = [(arm, f"train.lr={rate:g}") for rate in experiment.rates for arm in experiment.arms]
+    tuned = [arm for arm, settings in experiment.arms.items() if "train.lr=" not in settings]
+    pairs = [(arm, f"train.lr={rate:g}") for rate in experiment.rates for arm in tuned]
     validation = "eval.every=null data.eval=null"
     runs = runner.run_all([(arm, _TUNING_SEED, f"{rate} {validation}") for arm, rate in pairs])
     scores = {}

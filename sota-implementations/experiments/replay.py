@@ -11,6 +11,7 @@ EXPERIMENT = Experiment(
         "Plain GRPO": "",
         "Dynamic sampling": "advantage.drop_flat_groups=true train.steps=20 eval.every=5",
         "SSR": "replay.enabled=true",
+        "SSR at 3e-6": "replay.enabled=true train.lr=3e-6",
     },
     rates=(3e-6, 1e-5),
     panels=[("sampled_tokens", "eval/accuracy"), ("seconds", "eval/accuracy"), ("step", "flat_share")],
