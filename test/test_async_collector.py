@@ -136,17 +136,25 @@ def test_workers_run_ahead_to_the_bound_and_no_further(make, tokenizer):
 
 
 def test_a_slow_episode_holds_up_nobody_until_the_bound_where_it_is_waited_for(make, tokenizer, tmp_path):
-    def stall(prompt):
-        while prompt == 0 and not (tmp_path / "go").exists():
-            time.sleep(0.01)
+    class Slow:
+        def reset(self, prompt):
+            self.is_slow = prompt["prompt"] == "0"
 
-    collector = make(numbered_env(tokenizer, partner(stall)), max_staleness=2)
+        def step(self, response):
+            while self.is_slow and not (tmp_path / "go").exists():
+                (tmp_path / "sampled").touch()
+                time.sleep(0.01)
+            return None, 0.0
+
+    collector = make(numbered_env(tokenizer, Interaction(Slow)), max_staleness=2)
     for _ in range(2):
         assert 0 not in prompts_of(collector.next())
+        wait_until((tmp_path / "sampled").exists)  # A group's age counts from its first token.
         collector.update_policy_weights_()
     wait_until(lambda: collector.stats()["groups_in_flight"] == 1)
     threading.Timer(0.5, (tmp_path / "go").touch).start()
-    assert 0 in prompts_of(collector.next())
+    slow = [one for one in collector.next() if one["prompt_id"] == 0]
+    assert [int(one["policy_version"]) for one in slow] == [0, 0]
     assert collector.stats()["dropped_rows"] == 0
 
 
