@@ -11,10 +11,10 @@ import torch
 from sides.job import enable_checkpointing
 from tensordict import TensorDict, lazy_stack
 from torch import Tensor
+from torchrl_llm.modules.attention.decode import CacheDecoder
 
 from torchrl_llm import GRPOLoss, TransformersPolicy, compute_log_probs, use_mixed_precision
 from torchrl_llm.modules import scorer
-from torchrl_llm.modules.attention.decode import CacheDecoder
 from torchrl_llm.modules.capabilities import find_capabilities
 
 from . import models

@@ -11,8 +11,8 @@ from transformers import AutoConfig
 
 from torchrl_llm import GRPOLoss
 from torchrl_llm.modules import capabilities, fitting
-from torchrl_llm.modules.attention.decode import RecomputingDecoder
 from torchrl_llm.modules.attention.tree_attention import kernel_works
+from torchrl_llm.modules.decoding.plain import RecomputingDecoder
 from torchrl_llm.modules.model.head import LogitMap, wide_products_work
 from torchrl_llm.trainers import load_config
 from torchrl_llm.trainers.factories.expected_memory import empty_model

@@ -232,9 +232,19 @@ class AsyncLLMCollector(GroupCollector):
             self._dispatcher.wait_for(lambda: writer.has_fed(self.policy_version) or None)
         self._waited += time.monotonic() - began
 
-    def variant(self, *, temperature: float, max_new_tokens: int | None = None, seed: int = 0) -> Policy:
-        """A policy for evaluation, which the workers run with the current weights."""
-        settings = {"temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
+    def variant(
+        self,
+        *,
+        temperature: float,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        max_new_tokens: int | None = None,
+        seed: int = 0,
+        for_training: bool = True,
+    ) -> Policy:
+        """A policy for evaluation, which the workers run with the current weights. See the policies' own."""
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "for_training": for_training}
+        settings |= {"max_new_tokens": max_new_tokens, "seed": seed}
         return functools.partial(self._ask, settings)
 
     def _ask(self, settings: dict[str, Any], batch: TensorDictBase) -> TensorDictBase:

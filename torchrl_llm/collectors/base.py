@@ -19,6 +19,7 @@ from ..data.advantage import MCAdvantage
 from ..data.buffer_compat import check_capacity, link
 from ..data.rows import DONE, rows_of, stack_rows
 from ..envs.transforms.reward import scoring_whole_groups
+from ..modules.policies.base import BasePolicy
 from ..utils.checks import check_count, check_format
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
@@ -27,7 +28,8 @@ Policy = Callable[[TensorDictBase], TensorDictBase]
 @torch.no_grad()
 def play(env: EnvBase, policy: Policy, fail_after_turns: int) -> list[TensorDictBase]:
     """One row a turn, episode after episode. Episodes that have ended cost the policy nothing."""
-    with scoring_whole_groups(env) as pay_ended_groups:
+    session = policy.session() if isinstance(policy, BasePolicy) else nullcontext()
+    with session, scoring_whole_groups(env) as pay_ended_groups:
         return _play(env, policy, fail_after_turns, pay_ended_groups)
 
 
@@ -37,10 +39,8 @@ def _play(
     rows = rows_of(env.reset())
     episodes: list[list[TensorDictBase]] = [[] for _ in rows]
     running = list(range(len(rows)))
-    kept_by_policy: dict[Any, Any] = {}
     for _ in range(fail_after_turns):
-        with getattr(policy, "_continuing", nullcontext)(kept_by_policy):
-            answered = rows_of(policy(stack_rows(rows[index] for index in running)))
+        answered = rows_of(policy(stack_rows(rows[index] for index in running)))
         for index, row in zip(running, answered, strict=True):
             rows[index] = row
         batch = stack_rows(rows)

@@ -5,7 +5,8 @@ ordinary forward pass, and compares the logits with those of each fast path:
 
 1. the output head computed in chunks, with the model's own logit scale and soft cap;
 2. rows packed into a prefix tree, with whole rows for any layers that mix tokens outside attention;
-3. decoding that shares a prompt's keys and values or, if that fails, that uses the model's own cache.
+3. decoding on shared pages of keys and values or, if that fails, on the model's own cache;
+4. on CUDA, a decode step that is captured as a graph.
 
 A path that raises or gives other logits is not used, so an unknown architecture is slower but not wrong.
 """
@@ -14,18 +15,23 @@ import logging
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..utils.memory import is_out_of_memory
-from .attention.decode import CacheDecoder, RecomputingDecoder, SharedPromptDecoder
 from .attention.kept import Carry, KeptPrefix
 from .attention.mixers import finding_mixers
 from .attention.passes import PaddedPass, Pass, TreePass, input_device
 from .attention.tree import PrefixTree
+from .decoding.decoder import Decoder, Row
+from .decoding.graphs import Graphs
+from .decoding.paged import PagedDecoder
+from .decoding.plain import CacheDecoder, RecomputingDecoder
+from .decoding.recurrent import RecurrentDecoder, RestartingDecoder
+from .lockstep import mesh_of
 from .model.head import Head, LogitMap, linear_head
 from .model.limits import check_model, depends_on_packed_index
 from .model.patching import is_mixed, patched, replaced
@@ -34,19 +40,6 @@ logger = logging.getLogger("torchrl_llm")
 
 _PROMPT_TOKENS = 5
 _NEW_TOKENS = 3
-
-
-class Decoder(Protocol):
-    """Prefills some prompts when it is made, then extends rows on them by one token a step."""
-
-    def start(self, prompt_of_row: list[int]) -> Tensor:
-        """Begin a row on the prompt with each of these indices, and return `[rows, vocabulary]` logits."""
-
-    def step(self, kept: list[int], tokens: list[int]) -> Tensor:
-        """Keep these rows, in this order, append a token to each, and return the next logits."""
-
-
-DecoderClass = Callable[[nn.Module, Head, Sequence[np.ndarray]], Decoder]
 
 
 @dataclass(frozen=True)
@@ -64,14 +57,9 @@ class ModelCapabilities:
 
     logit_map: LogitMap | None
     packed: bool
-    decoder: DecoderClass
+    decoder: type[Decoder]
     mixers: tuple[str, ...] = ()
     keeps_prefixes: bool = True
-
-    @property
-    def shares_prompts(self) -> bool:
-        """Whether sampling runs on our attention, which keeps a prompt's keys and values once."""
-        return self.decoder is SharedPromptDecoder
 
 
 _probed: "weakref.WeakKeyDictionary[nn.Module, tuple[list[int], ModelCapabilities]]" = (
@@ -86,7 +74,7 @@ def find_capabilities(model: nn.Module) -> ModelCapabilities:
         >>> from torchrl_llm.modules.capabilities import find_capabilities
         >>> capabilities = find_capabilities(model)
         >>> capabilities.packed, capabilities.decoder.__name__
-        (True, 'SharedPromptDecoder')
+        (True, 'PagedDecoder')
     """
     check_model(model)
     # A hook on the head may change the logits, so a new one calls for a new probe.
@@ -95,6 +83,25 @@ def find_capabilities(model: nn.Module) -> ModelCapabilities:
         with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             _probed[model] = hooks, _Probe(model).capabilities()
     return _probed[model][1]
+
+
+_captures: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+
+
+def can_capture(model: nn.Module) -> bool:
+    """Whether the model is on CUDA, and its decode step gives the right logits when replayed as a graph."""
+    if input_device(model).type != "cuda" or mesh_of(model) is not None:
+        return False
+    if model not in _captures:
+        found, trial = find_capabilities(model), Graphs(input_device(model), is_trial=True)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            reason = _why_it_fails(_Probe(model).check_decoder, found.decoder, found.logit_map, trial)
+        if reason:
+            logger.warning(
+                "%s samples without CUDA graphs, which is slower: %s", type(model).__name__, reason
+            )
+        _captures[model] = not reason
+    return _captures[model]
 
 
 class _Mismatch(Exception):
@@ -141,10 +148,9 @@ class _Probe:
         if reason := _why_it_fails(self._check_packing, logit_map):
             logger.warning("%s takes the slower padded path, without shared prefixes: %s", name, reason)
             self._mixers = []
-        kinds: list[DecoderClass] = (
-            [CacheDecoder] if reason or self._mixers else [SharedPromptDecoder, CacheDecoder]
-        )
-        decoder = next((one for one in kinds if not _why_it_fails(self._check_decoder, one, logit_map)), None)
+        paged: list[type[Decoder]] = [RecurrentDecoder, RestartingDecoder] if self._mixers else [PagedDecoder]
+        kinds = [CacheDecoder] if reason else [*paged, CacheDecoder]
+        decoder = next((one for one in kinds if not _why_it_fails(self.check_decoder, one, logit_map)), None)
         if decoder is None:
             logger.warning("%s samples without a cache, which is much slower", name)
         keeps = not reason and not _why_it_fails(self._check_keeping, logit_map)
@@ -228,17 +234,31 @@ class _Probe:
         logits = self._logits(self._tree(self._rows[:2], Carry([kept], [kept.end] * 2)), logit_map)
         self._compare(logits, torch.cat([one[kept.end :] for one in self._expected[:2]]))
 
-    def _check_decoder(self, kind: DecoderClass, logit_map: LogitMap | None) -> None:
-        rows = [0, 1]
-        with patched(self._model, packed=kind is SharedPromptDecoder):
-            decoder = kind(self._model, Head(self._model, logit_map), [self._rows[0][:_PROMPT_TOKENS]])
-            logits = [decoder.start([0, 0])]
-            expected = [self._expected[row][_PROMPT_TOKENS - 1] for row in rows]
-            for position, kept in enumerate([[0, 1], [0, 1], [1]], _PROMPT_TOKENS):
-                rows = [rows[index] for index in kept]
-                logits.append(decoder.step(kept, [int(self._rows[row][position]) for row in rows]))
-                expected += [self._expected[row][position] for row in rows]
-        self._compare(torch.cat(logits), torch.stack(expected))
+    def check_decoder(
+        self, kind: type[Decoder], logit_map: LogitMap | None, graphs: Graphs | None = None
+    ) -> None:
+        """Rows of different lengths join and leave, and one goes on from where an earlier one has ended."""
+        decoder = kind(self._model, Head(self._model, logit_map))
+        if isinstance(decoder, PagedDecoder):
+            decoder.graphs = graphs
+        # Which of the probe's rows each follows, at which step it joins, and its first and last lengths.
+        cases = [(0, 0, _PROMPT_TOKENS, 6), (1, 0, _PROMPT_TOKENS, 8), (2, 1, 2, 7), (0, 2, 8, 8)]
+        rows = {
+            Row(tuple(self._rows[source][:length].tolist()), last - length + 1): (source, step)
+            for source, step, length, last in cases
+        }
+        with patched(self._model, packed=kind.is_packed):
+            for step in range(7):
+                tokens = torch.tensor([row.tokens[-1] for row in decoder.rows], dtype=torch.long)
+                logits = decoder.advance(
+                    tokens.to(self._device), [row for row in rows if rows[row][1] == step]
+                )
+                for row, own in zip(decoder.rows, logits, strict=True):
+                    source = rows[row][0]
+                    self._compare(own[None], self._expected[source][row.position, None])
+                    row.tokens.append(int(self._rows[source].take(row.position + 1, mode="clip")))
+                if ended := [row for row in decoder.rows if len(row.tokens) == row.max_new_tokens]:
+                    decoder.leave(ended)
 
 
 def _computes_in_fp32(model: nn.Module, device: torch.device) -> bool:

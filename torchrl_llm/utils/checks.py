@@ -28,6 +28,13 @@ def check_number(name: str, value: object, *, above: float | None = None) -> Non
     raise ValueError(f"{name} must be a number {bound}, not {value!r}")
 
 
+def check_truncation(top_k: object, top_p: object, section: str = "") -> None:
+    """Require a valid `top_k` and `top_p`. An error puts `section` before their names."""
+    check_count(f"{section}top_k", top_k, optional=True)
+    if isinstance(top_p, bool) or not isinstance(top_p, Real) or not 0 < float(top_p) <= 1:
+        raise ValueError(f"{section}top_p must be above 0 and at most 1, not {top_p!r}")
+
+
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:

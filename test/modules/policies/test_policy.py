@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -18,8 +19,9 @@ from tensordict import TensorDict
 from transformers import GenerationConfig
 
 from torchrl_llm import TransformersPolicy, compute_log_probs
-from torchrl_llm.modules.attention.decode import SharedPromptDecoder
-from torchrl_llm.modules.policies.sampling import choose
+from torchrl_llm.modules.decoding.paged import PagedDecoder
+from torchrl_llm.modules.policies.requests import Distribution
+from torchrl_llm.modules.policies.sampling import Draws
 
 LONG, SHORT, BRANCH = list(range(3, 23)), [30, 31, 32], [*range(3, 13), 40]
 
@@ -83,21 +85,20 @@ def test_a_group_larger_than_the_bound_is_still_prefilled_once(name, limits, tok
 
 
 def test_a_prompts_keys_are_held_once_a_group(model, tokenizer, monkeypatch):
-    held, step = [], SharedPromptDecoder.step
+    held, advance = [], PagedDecoder.advance
 
-    def recording_step(decoder, kept, tokens):
-        logits = step(decoder, kept, tokens)
-        layers = decoder.prefill.layers + decoder._rows._own_layers
-        held.append(sum(states.numel() for layer in layers for states in layer))
+    def recording(decoder, *arguments):
+        logits = advance(decoder, *arguments)
+        held.append(len(decoder._tree.pages) * decoder._pool.page_bytes)
         return logits
 
-    monkeypatch.setattr(SharedPromptDecoder, "step", recording_step)
+    monkeypatch.setattr(PagedDecoder, "advance", recording)
     sizes = []
-    for length in (100, 200):
+    for length in (128, 256):
         sample(model, tokenizer, [[5] * length] * 8, max_new_tokens=2, ignore_eos=True)
         sizes.append(held[-1])
     layers, keys_and_values, heads, width = 2, 2, 2, 8
-    assert sizes[1] - sizes[0] == 100 * layers * keys_and_values * heads * width
+    assert sizes[1] - sizes[0] == 128 * layers * keys_and_values * heads * width * 4
 
 
 def test_samples_follow_the_plain_softmax_whatever_the_checkpoint_says(tokenizer):
@@ -120,9 +121,14 @@ def test_sampler_and_learner_agree_on_the_temperature(tokenizer):
         assert scored.tolist() == pytest.approx(expected, abs=1e-4)
 
 
+def choose(logits, uniforms):
+    draws = Draws([Distribution(1.0)] * len(logits), np.array(uniforms)[:, None], logits.device)
+    return [token for token, _, _ in draws(logits)[1]]
+
+
 def test_the_search_reaches_rare_tokens_and_never_impossible_ones():
     logits = torch.tensor([[-torch.inf, 0.0, -20.0, -torch.inf]] * 2)
-    assert choose(logits, 1.0, [0.0, 1 - 2**-53])[0] == [1, 2]
+    assert choose(logits, [0.0, 1 - 2**-53]) == [1, 2]
 
 
 @pytest.mark.parametrize("vocabulary", [5, 256, 1000])
@@ -132,7 +138,7 @@ def test_the_search_equals_one_over_the_whole_distribution(vocabulary):
     logits[:, vocabulary // 5 : vocabulary * 3 // 5] = -torch.inf
     uniforms = torch.rand(500, 1, generator=generator, dtype=torch.float64)
     expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), uniforms, right=True)
-    assert choose(logits, 1.0, uniforms.flatten().tolist())[0] == expected.flatten().tolist()
+    assert choose(logits, uniforms.flatten().tolist()) == expected.flatten().tolist()
 
 
 def test_greedy_sampling_equals_generate(model, tokenizer):
@@ -201,7 +207,10 @@ def test_dense_batches_of_any_shape_are_taken(model, tokenizer, shape):
 @pytest.mark.parametrize(
     "options",
     [
-        {"top_k": 2},
+        {"top_k": 0},
+        {"top_p": 0},
+        {"top_p": 1.5},
+        {"min_p": 0.1},
         {"temprature": 1},
         {"temperature": -1},
         {"max_new_tokens": 0},

@@ -9,9 +9,9 @@ from helpers import ARCHITECTURES, TokenCounter, assert_sampler_is_exact, tiny_m
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from multi_turn import ADDED, make_env
+from torchrl_llm.modules.attention.decode import Prefill
 
 from torchrl_llm import SyncLLMCollector, TransformersPolicy
-from torchrl_llm.modules.attention.decode import Prefill
 from torchrl_llm.modules.model.head import Head
 from torchrl_llm.modules.model.patching import patched
 

@@ -26,8 +26,9 @@ from ...envs.transforms.interaction import Interaction
 from ...envs.transforms.reward import KLReward, Reward
 from ...rewards.runner import ScoringStopped
 from ..base import layers_of, play
-from .inference import InferenceThread, WeightsRefused
+from .inference import InferenceThread
 from .messages import Answer, Crashed, Done, Failed, GroupRequest, Play, Ready, Setup, TooLong, Warned
+from .weights import WeightsRefused
 
 
 def describe(error: BaseException) -> str:

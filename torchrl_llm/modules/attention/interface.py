@@ -61,7 +61,7 @@ class Mask:
     def __init__(self, layout: Layout, rule: Callable[..., Tensor]) -> None:
         self.layout = layout
         self.rule = rule
-        self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._biases: dict[torch.dtype, Tensor] = {}
 
     def __getitem__(self, index: Any) -> "Mask":
         """Some models take a slice of their mask that has all of it."""
@@ -89,19 +89,19 @@ class Mask:
             raise NotImplementedError("its attention leaves out keys between others that it sees")
         return np.array(first_seen)
 
-    def bias(self, block: int, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    def bias(self, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
         """The additive mask `[batch, 1, queries, keys]`, from the positions of the queries and the keys.
 
         It is 0 where a key is visible and -inf elsewhere. A key past its query is hidden, which also hides
-        padding. The result is cached under `block`, so it is computed once for all layers.
+        padding. A pass has one set of positions, so the result is computed once for all layers.
         """
-        if (block, dtype) not in self._biases:
+        if dtype not in self._biases:
             queries, keys = queries[:, None, :, None], keys[:, None, None, :]
             zero = queries.new_zeros(1, 1, 1, 1)
             visible = (keys <= queries) & self.rule(zero, zero, queries, keys)
             bias = torch.zeros_like(visible, dtype=dtype)
-            self._biases[block, dtype] = bias.masked_fill_(~visible, -torch.inf)
-        return self._biases[block, dtype]
+            self._biases[dtype] = bias.masked_fill_(~visible, -torch.inf)
+        return self._biases[dtype]
 
 
 _layout: ContextVar[Layout] = ContextVar("layout")
@@ -146,13 +146,14 @@ def _attend(
     for name, argument in others.items():
         if name not in _REDUNDANT_ARGUMENTS and argument is not None and not isinstance(argument, bool):
             raise NotImplementedError(f"its attention takes {name!r}")
-    if not isinstance(attention_mask, Mask) or query.shape[0] != 1 or query.shape[2] != key.shape[2]:
+    rows, _, length, _ = query.shape
+    if not isinstance(attention_mask, Mask) or min(rows, length) != 1 or length != key.shape[2]:
         raise NotImplementedError("its attention builds its own mask or keys")
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (
             states.to(torch.get_autocast_dtype(query.device.type)) for states in (query, key, value)
         )
     scores = Scores(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    query, key, value = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
     output = attention_mask.layout.attend(query, key, value, attention_mask, scores)
-    return output.contiguous().unsqueeze(0), None  # Some models take a `view` of it.
+    return output.contiguous().unflatten(0, (rows, length)), None  # Some models take a `view` of it.

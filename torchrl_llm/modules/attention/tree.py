@@ -78,19 +78,15 @@ class PrefixTree:
         tree.skip(lengths)
         return tree
 
-    def skip(self, lengths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def skip(self, lengths: Sequence[int]) -> None:
         """Drop the first `lengths[i]` nodes of sequence i from `tokens`, as their keys and values are known.
 
         A node at which a sequence ends is kept, with all after it, since its logits are needed. Dropped nodes
         stay in the paths, renumbered to come after all others.
-
-        Returns:
-            For each dropped node, the index of a sequence that has it, and its position there.
         """
-        source = np.full(len(self.tokens), -1)
-        for index, (path, length) in enumerate(zip(self.paths, lengths, strict=True)):
-            source[path[:length]] = index
-        skipped = source >= 0
+        skipped = np.zeros(len(self.tokens), dtype=bool)
+        for path, length in zip(self.paths, lengths, strict=True):
+            skipped[path[:length]] = True
         skipped[[path[-1] for path in self.paths]] = False
         for branch in self.branches:
             skipped[branch.path] = np.logical_and.accumulate(skipped[branch.path])
@@ -100,9 +96,7 @@ class PrefixTree:
             Branch(number[branch.path], max(branch.shared, int(skipped[branch.path].sum())))
             for branch in self.branches
         ]
-        origins = source[skipped], self.positions[skipped]
         self.tokens, self.positions = self.tokens[~skipped], self.positions[~skipped]
-        return origins
 
 
 def pad_with_last(rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -122,15 +116,32 @@ def sort_by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int
     return order, shared
 
 
-def longest_matches(sequences: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> list[tuple[int, int]]:
-    """For each sequence, the length of the longest prefix it shares with one of `others`, and its index."""
-    keys = sorted((_sort_key(other), index) for index, other in enumerate(others))
-    matches = []
-    for sequence in sequences:
-        place = bisect.bisect(keys, (_sort_key(sequence), 0))
-        neighbours = keys[max(0, place - 1) : place + 1]
-        matches.append(max((_shared_length(sequence, others[index]), index) for _, index in neighbours))
-    return matches
+class DistinctTokens:
+    """Counts the nodes of a prefix tree to which sequences are added, and from which they are removed."""
+
+    def __init__(self) -> None:
+        self._sorted: list[tuple[int, ...]] = []
+        self.total = 0
+
+    def new_in(self, sequence: tuple[int, ...]) -> int:
+        """How many nodes the sequence would add."""
+        place = bisect.bisect(self._sorted, sequence)
+        neighbours = self._sorted[max(0, place - 1) : place + 1]
+        return len(sequence) - max((common_length(sequence, one) for one in neighbours), default=0)
+
+    def add(self, sequence: tuple[int, ...]) -> None:
+        self.total += self.new_in(sequence)
+        bisect.insort(self._sorted, sequence)
+
+    def remove(self, sequence: tuple[int, ...]) -> None:
+        del self._sorted[bisect.bisect_left(self._sorted, sequence)]
+        self.total -= self.new_in(sequence)
+
+
+def common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    """How many tokens the two have in common at their start."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect.bisect(lengths, False, key=lambda length: first[:length] != second[:length])
 
 
 def _sort_key(sequence: np.ndarray) -> bytes:

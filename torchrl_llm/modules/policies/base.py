@@ -1,14 +1,15 @@
 """The base of both policies: it reads contexts from rows, and writes the responses back.
 
-A policy is a TensorDict module that plays one turn. `BasePolicy` groups the rows that have the same context,
-gives each row a random stream of its own, and keeps count of weight updates. A subclass supplies the sampling
-itself (`_complete` and `_stream`) and the loading of weights (`_load`).
+A policy is a TensorDict module that plays one turn. `BasePolicy` makes a request of each row, with a seed of
+its own, and keeps count of weight updates. A subclass supplies the back end that samples (`_backend`) and the
+loading of weights (`_load`).
 """
 
 import copy
-import dataclasses
-import random
+import threading
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +21,8 @@ from torch import nn
 from ...data.chat.conventions import Conventions
 from ...data.rows import (
     FULL,
+    KEPT_COUNTS,
+    KEPT_TOKENS,
     LOG_PROBS,
     PROMPT,
     RESPONSE,
@@ -29,11 +32,14 @@ from ...data.rows import (
     rows_of,
     stack_rows,
     token_ids,
-    write_object,
 )
-from ...utils.checks import check_count, check_format, check_number
+from ...utils.checks import check_count, check_format, check_number, check_truncation
 from ..model.limits import check_ids, check_length, check_model
-from .sampling import Group, Sample, StopRules, Stream
+from .requests import Backend, Distribution, Request, StopRules
+from .session import OpenSession, Session
+
+KEPT_CAP = 512
+"""The `top_k` that a `top_p` brings if it comes alone, so that the kept tokens can be stored."""
 
 
 class BasePolicy(TensorDictModuleBase):
@@ -50,30 +56,58 @@ class BasePolicy(TensorDictModuleBase):
         ignore_eos: bool,
         stop: str | Sequence[str],
         seed: int | None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
     ) -> None:
         super().__init__()
         check_model(model)
         check_count("max_new_tokens", max_new_tokens)
-        self._check_temperature(temperature)
         strings = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(f"stop must hold strings that are not empty, not {stop!r}")
         self.model = model
-        self.temperature = temperature
         self.version = 0
         self.in_keys = ["context"]
-        self.out_keys = [PROMPT, RESPONSE, LOG_PROBS, TEXT, "finish_reason", "temperature", "policy_version"]
+        self._set_distribution(temperature, top_k, top_p, records=True)
         stop_tokens = frozenset() if ignore_eos else _stop_tokens(model, tokenizer)
-        self._stop = StopRules(tokenizer, max_new_tokens, stop_tokens, strings)
+        self._stop, self._max_new_tokens = StopRules(tokenizer, stop_tokens, strings), max_new_tokens
+        self._open = OpenSession()
         self.set_seed(seed)
 
-    def _complete(self, groups: list[Group]) -> None:
-        """Sample every response in these groups to its end."""
+    def _set_distribution(self, temperature: float, top_k: int | None, top_p: float, records: bool) -> None:
+        self._check_temperature(temperature)
+        check_truncation(top_k, top_p)
+        if records and temperature and top_p < 1 and top_k is None:
+            top_k = KEPT_CAP
+            warnings.warn(
+                f"top_p={top_p} comes with top_k={top_k}, since training stores the tokens that each draw "
+                "was among: give a top_k to choose another limit, or to silence this",
+                stacklevel=4,
+            )
+        self.temperature, self.top_k, self.top_p, self._records = temperature, top_k, top_p, records
+        keys = [PROMPT, RESPONSE, LOG_PROBS, TEXT, "finish_reason", "temperature", "policy_version"]
+        keys += ["top_k", "top_p"] * self._distribution.truncates
+        self.out_keys = keys + [KEPT_TOKENS, KEPT_COUNTS] * self._distribution.records
+
+    @property
+    def _distribution(self) -> Distribution:
+        if not self.temperature or (self.top_k is None and self.top_p == 1):
+            return Distribution(self.temperature)
+        top_k = self.top_k or (KEPT_CAP if self._records else None)
+        return Distribution(self.temperature, top_k, self.top_p, self._records)
+
+    def _backend(self, version: int, wake: threading.Event) -> Backend:
+        """Make a back end that samples from the present weights."""
         raise NotImplementedError
 
-    def _stream(self) -> Stream:
-        """A sampler that takes new rows while others are running, for an async collector's worker."""
-        raise NotImplementedError
+    def session(self) -> AbstractContextManager[Session]:
+        """Open a `Session`, which takes single rows at any time and from any thread.
+
+        While it is open, calls of this policy and of its variants go through it too, and keys and values are
+        kept from one call to the next. So meanwhile the weights must change only through `update_weights`, or
+        within the session's `call`, followed there by `update_weights`.
+        """
+        return self._open.use(self)
 
     def _as_factory(self) -> Callable[[], "BasePolicy"]:
         """A function that another process can call to get this policy."""
@@ -93,8 +127,13 @@ class BasePolicy(TensorDictModuleBase):
         """
         if isinstance(weights, BasePolicy):
             weights = weights.model
-        self._load(None if weights is self.model else weights)
-        self.version += 1
+        self._update(lambda: self._load(None if weights is self.model else weights), self.version + 1)
+
+    def _update(self, load: Callable[[], None], version: int) -> None:
+        """Have `load` replace the weights, between two steps of any requests that are in flight."""
+        with self.session() as session:
+            session.update(load, version)
+        self.version = version
 
     def weight_updater(self) -> Any:
         """Make a weight updater for TorchRL's own collectors: pass `weight_updater=policy.weight_updater`."""
@@ -102,24 +141,37 @@ class BasePolicy(TensorDictModuleBase):
 
         return PolicyUpdater(self.update_weights)
 
-    def variant(self, *, temperature: float, max_new_tokens: int | None = None, seed: int = 0) -> Self:
+    def variant(
+        self,
+        *,
+        temperature: float,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        max_new_tokens: int | None = None,
+        seed: int = 0,
+        for_training: bool = True,
+    ) -> Self:
         """Return a policy with other sampling settings, on the same model and engine.
 
         It has its own random generator, so evaluating with it does not change the samples of training.
 
         Args:
             temperature: 0 is greedy.
+            top_k, top_p: by default none, whatever this policy has.
             max_new_tokens: by default, this policy's.
             seed: of the variant's generator.
+            for_training: if False, truncated rows don't store the tokens that were kept, so the loss refuses
+                them. A `top_p` then needs no `top_k`.
         """
-        self._check_temperature(temperature)
+        twin = self._with_limit(max_new_tokens)
+        twin._set_distribution(temperature, top_k, top_p, for_training)
+        twin.set_seed(seed)
+        return twin
+
+    def _with_limit(self, max_new_tokens: int | None) -> Self:
         check_count("max_new_tokens", max_new_tokens, optional=True)
         twin = copy.copy(self)
-        twin.temperature, twin._is_variant = temperature, True
-        twin._stop = dataclasses.replace(
-            self._stop, max_new_tokens=max_new_tokens or self._stop.max_new_tokens
-        )
-        twin.set_seed(seed)
+        twin._max_new_tokens, twin._is_variant = max_new_tokens or self._max_new_tokens, True
         return twin
 
     def _check_temperature(self, temperature: float) -> None:
@@ -149,36 +201,10 @@ class BasePolicy(TensorDictModuleBase):
         A single row or a 1-D lazy stack is changed in place. Any other batch comes back as a new lazy stack
         of the same shape, since responses differ in length.
         """
-        return self._answer(batch, self._next_stream, self._complete)
-
-    @torch.no_grad()
-    def _answer(
-        self,
-        batch: TensorDictBase,
-        stream_of: Callable[[TensorDictBase], random.Random],
-        complete: Callable[[list[Group]], None],
-    ) -> TensorDictBase:
-        """`forward`, with the caller's choice of each row's random stream and of who does the sampling."""
         rows = rows_of(batch)
-        contexts = [_context(row) for row in rows]
-        for context in set(contexts):
-            self._check_context(context)
-        settings = self.temperature, self._stop, self.version
-        samples = [Sample(stream_of(row), read(row, "group_id", None), *settings) for row in rows]
-        groups: dict[tuple[int, ...], list[Sample]] = {}
-        for context, sample in zip(contexts, samples, strict=True):
-            groups.setdefault(context, []).append(sample)
-        complete(sorted(groups.items(), key=lambda group: -len(group[0])))
-
-        for row, context, sample in zip(rows, contexts, samples, strict=True):
-            shown = sample.tokens[:-1] if sample.finish_reason == "stop_token" else sample.tokens
-            row.set(PROMPT, torch.tensor(context))
-            row.set(RESPONSE, torch.tensor(sample.tokens))
-            row.set(LOG_PROBS, torch.tensor(sample.log_probs))
-            row.set("temperature", torch.tensor(float(self.temperature)))
-            row.set("policy_version", torch.tensor(sample.version))
-            write_object(row, TEXT, self._stop.text(shown))
-            write_object(row, "finish_reason", sample.finish_reason)
+        requests = self._requests(rows)
+        with self.session() as session:
+            session.wait(session.add(rows, requests))
         if batch.ndim == 0 or not rows or (batch.ndim == 1 and isinstance(batch, LazyStackedTensorDict)):
             return batch
         for size in reversed(batch.shape):
@@ -187,14 +213,34 @@ class BasePolicy(TensorDictModuleBase):
 
     def _check_context(self, context: tuple[int, ...]) -> None:
         check_ids(self.model, np.array(context))
-        check_length(self.model, len(context) + self._stop.max_new_tokens, "a prompt and max_new_tokens")
+        check_length(self.model, len(context) + self._max_new_tokens, "a prompt and max_new_tokens")
 
-    def _next_stream(self, row: TensorDictBase) -> random.Random:
-        if self._seed is None:
-            # Drawn late, so that copies of one policy in several processes do not sample alike.
-            self._seed = int(torch.randint(2**62, ()))
-        self._rows_sampled += 1
-        return random.Random(f"{self._seed}/{self._rows_sampled}")
+    def _requests(self, rows: Sequence[TensorDictBase], seeds: Sequence[str] | None = None) -> list[Request]:
+        """Check the rows, and make a request of each. By default, its seed is the policy's next one."""
+        contexts = [_context(row) for row in rows]
+        for context in set(contexts):
+            self._check_context(context)
+        settings = self._max_new_tokens, self._distribution, self._stop
+        groups = [read(row, "group_id", None) for row in rows]
+        return [
+            Request(context, *settings, seed, context if group is None else int(group))
+            for context, seed, group in zip(
+                contexts, seeds or self._next_seeds(len(rows)), groups, strict=True
+            )
+        ]
+
+    def _next_seeds(self, count: int) -> list[str]:
+        with self._open.lock:
+            self._rows_sampled += count
+            numbers = range(self._rows_sampled - count + 1, self._rows_sampled + 1)
+            return [self._seed_for(number) for number in numbers]
+
+    def _seed_for(self, name: object) -> str:
+        with self._open.lock:
+            if self._seed is None:
+                # Drawn late, so that copies of one policy in several processes do not sample alike.
+                self._seed = int(torch.randint(2**62, ()))
+            return f"{self._seed}/{name}"
 
 
 def _context(row: TensorDictBase) -> tuple[int, ...]:

@@ -3,22 +3,17 @@
 It needs no inference engine and no second copy of the weights, so it can share the model being trained.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from ..attention.decode import Prefill, SharedPromptDecoder
-from ..capabilities import Decoder, find_capabilities
 from ..micro_batches import Budget
-from ..model.head import Head
-from ..model.patching import patched, replaced
-from ..model.products import sampling_products
 from ..model.weights import copy_weights
 from .base import BasePolicy
-from .sampling import DecodeBatch, DecodingStream, Group, Stream, plan_prefills
+from .batching import ContinuousBatcher
+from .requests import Backend
 
 _DEFAULT_ROWS = 64
 
@@ -26,8 +21,9 @@ _DEFAULT_ROWS = 64
 class TransformersPolicy(BasePolicy):
     """Samples a response to each row's context, and records the log-prob of every sampled token.
 
-    Tokens come from the plain softmax at `temperature`, whatever the checkpoint's generation config says, and
-    from the model's weights as they are at each call. Rows with equal contexts share one prefill.
+    Tokens come from the model's weights as they are at each call, and by default from the plain softmax at
+    `temperature`, whatever the checkpoint's generation config says. A prefix that rows share is prefilled
+    once, and a waiting row takes the place of each that ends.
 
     It reads the token ids in `context` or, without that key, in `("tokens", "prompt")`. It writes:
 
@@ -37,17 +33,24 @@ class TransformersPolicy(BasePolicy):
     - `("text", "response")`: the decoded response, without the stop token.
     - `finish_reason`: `"stop_token"`, `"stop_string"` or `"length"`.
     - `temperature` and `policy_version`: scalars.
+    - With `top_k` or `top_p`, those two as scalars, and the tokens that each draw was among: `("kept",
+    "counts")`
+      has their number for each response token, and `("kept", "tokens")` has their ids, end to end.
 
     Args:
         model: a causal language model from transformers.
         tokenizer: its tokenizer, used to decode responses.
         max_new_tokens: the most tokens in a response, its stop token included.
         temperature: 0 is greedy, which is for evaluation only: the loss refuses such rows.
+        top_k: after the temperature, keep only so many of the likeliest tokens.
+        top_p: then keep only the likeliest tokens that together have this probability. Log-probs are
+            renormalised over what is kept. Without a `top_k`, it sets one of 512 and says so.
         ignore_eos: keep sampling past the model's stop tokens.
         stop: strings that end a response. They stay in its tokens and its text.
         micro_batch_size: the most rows that are decoded at once. With neither limit given, this is 64.
-        micro_batch_tokens: the most tokens in the cache at once, counting each prompt once and
+        micro_batch_tokens: the most tokens in the cache at once, counting each shared prefix once and
             `max_new_tokens` for each row.
+        cuda_graphs: on CUDA, replay decode steps as graphs, if a trial shows that the model allows it.
         seed: of the policy's own generator. By default it is drawn from torch's, at the first call.
 
     Attributes:
@@ -72,55 +75,24 @@ class TransformersPolicy(BasePolicy):
         *,
         max_new_tokens: int,
         temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
         ignore_eos: bool = False,
         stop: str | Sequence[str] = (),
         micro_batch_size: int | None = None,
         micro_batch_tokens: int | None = None,
+        cuda_graphs: bool = True,
         seed: int | None = None,
     ) -> None:
-        super().__init__(model, tokenizer, max_new_tokens, temperature, ignore_eos, stop, seed)
+        super().__init__(model, tokenizer, max_new_tokens, temperature, ignore_eos, stop, seed, top_k, top_p)
         if micro_batch_size is None and micro_batch_tokens is None:
             micro_batch_size = _DEFAULT_ROWS
         self._budget = Budget.of(micro_batch_size, micro_batch_tokens)
-        self._prefills: dict[int, Prefill] | None = None
+        self._cuda_graphs = cuda_graphs
 
     def _load(self, weights: Any) -> None:
         if weights is not None:
             copy_weights(weights, self.model)
 
-    @contextmanager
-    def _continuing(self, prefills: dict[int, Prefill]) -> Iterator[None]:
-        """Within this context, reuse the keys and values of the previous turn's prompts.
-
-        `prefills` is the caller's dict, which carries the last prefill from turn to turn, keyed by policy
-        version. The caller must know that the weights don't change between those turns.
-        """
-        with replaced(self, "_prefills", prefills):
-            yield
-
-    def _complete(self, groups: list[Group]) -> None:
-        capabilities = find_capabilities(self.model)
-        head = Head(self.model, capabilities.logit_map)
-        plan = list(
-            plan_prefills(groups, self._budget, self._stop.max_new_tokens, capabilities.shares_prompts)
-        )
-        with patched(self.model, packed=capabilities.shares_prompts), sampling_products(self.model):
-            for chosen, in_flight in plan:
-                prompts = [np.array(context) for context, _ in chosen]
-                decoder: Decoder
-                if capabilities.shares_prompts and self._prefills is not None:
-                    earlier = self._prefills.pop(self.version, None)
-                    decoder = SharedPromptDecoder(self.model, head, prompts, earlier)
-                    if len(plan) == 1:  # Keeping several prefills would exceed the micro-batch limits.
-                        self._prefills[self.version] = decoder.prefill
-                else:
-                    decoder = capabilities.decoder(self.model, head, prompts)
-                rows = [(prompt, sample) for prompt, (_, group) in enumerate(chosen) for sample in group]
-                for start in range(0, len(rows), in_flight):
-                    decode_batch = DecodeBatch(decoder, rows[start : start + in_flight])
-                    while decode_batch.running:
-                        decode_batch.step()
-                del decoder, decode_batch  # Frees the cache before the next prefill.
-
-    def _stream(self) -> Stream:
-        return DecodingStream(self.model, self._budget)
+    def _backend(self, version: int, wake: threading.Event) -> Backend:
+        return ContinuousBatcher(self.model, self._budget, self._cuda_graphs, version, wake)

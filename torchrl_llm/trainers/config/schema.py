@@ -119,6 +119,14 @@ class RolloutConfig:
     """The most tokens, of prompts and responses, that are held at once while sampling."""
     interaction_timeout: float | None = 300.0
     """How many seconds one call of an interaction may take. With null there is no limit."""
+    top_k: int | None = None
+    """Sample only among so many of the likeliest tokens. A `top_p` below 1 brings 512 by default."""
+    top_p: float = 1.0
+    """Then sample only among the likeliest tokens that together have this probability."""
+    lockstep: bool = True
+    """In sync mode, take each turn of all episodes together, which gives the same bits for a seed."""
+    cuda_graphs: bool = True
+    """On CUDA and with transformers, replay decode steps as graphs where the model allows it."""
 
 
 @dataclass

@@ -215,13 +215,21 @@ def load_policy(config: Config) -> BasePolicy:
 
 
 def _policy_on(config: Config, model: nn.Module, tokenizer: Any) -> BasePolicy:
-    names = ("max_new_tokens", "temperature", "stop", "micro_batch_size", "micro_batch_tokens")
+    names = (
+        "max_new_tokens",
+        "temperature",
+        "top_k",
+        "top_p",
+        "stop",
+        "micro_batch_size",
+        "micro_batch_tokens",
+    )
     options = {name: getattr(config.rollout, name) for name in names}
     options["seed"] = config.seed
     if end_of_turn := config.prompt.conventions.get("end_of_turn"):
         options["stop"] = [*options["stop"], end_of_turn]
     if config.rollout.backend == "transformers":
-        return TransformersPolicy(model, tokenizer, **options)
+        return TransformersPolicy(model, tokenizer, cuda_graphs=config.rollout.cuda_graphs, **options)
     from ...modules.policies.vllm.policy import VLLMPolicy
 
     return VLLMPolicy(model, tokenizer, engine=_make_engine(config), **options)

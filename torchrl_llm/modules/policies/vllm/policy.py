@@ -1,6 +1,7 @@
 """A policy that samples with vLLM, and keeps the engine's copy of the weights in step with the learner's."""
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,10 +11,10 @@ from ...log_probs import has_adapter
 from ...micro_batches import Budget
 from ...model.weights import base_weights, check_same_names, copy_weights
 from ..base import BasePolicy
-from ..sampling import Group, Stream, plan_prefills
+from ..requests import Backend
 from .engine import Engine
 from .local import VLLMEngine
-from .requests import ChunkStream, extend
+from .requests import ChunkBackend
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
 
@@ -54,6 +55,8 @@ class VLLMPolicy(BasePolicy):
         *,
         max_new_tokens: int,
         temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
         ignore_eos: bool = False,
         stop: str | Sequence[str] = (),
         micro_batch_size: int | None = None,
@@ -61,7 +64,7 @@ class VLLMPolicy(BasePolicy):
         seed: int | None = None,
         engine: Engine | None = None,
     ) -> None:
-        super().__init__(model, tokenizer, max_new_tokens, temperature, ignore_eos, stop, seed)
+        super().__init__(model, tokenizer, max_new_tokens, temperature, ignore_eos, stop, seed, top_k, top_p)
         _check_adapter(model)
         self._budget = Budget.of(micro_batch_size, micro_batch_tokens)
         self._start(VLLMEngine() if engine is None else engine)
@@ -92,7 +95,7 @@ class VLLMPolicy(BasePolicy):
 
     def _check_context(self, context: tuple[int, ...]) -> None:
         super()._check_context(context)
-        if (length := len(context) + self._stop.max_new_tokens) > self.engine._max_model_len:
+        if (length := len(context) + self._max_new_tokens) > self.engine._max_model_len:
             raise ValueError(
                 f"a prompt and max_new_tokens come to {length} tokens, but the engine's max_model_len is "
                 f"{self.engine._max_model_len}"
@@ -111,15 +114,8 @@ class VLLMPolicy(BasePolicy):
         # vLLM keeps its prefix cache across updates, with keys and values from the old weights.
         self.engine._clear_prefix_cache()
 
-    def _complete(self, groups: list[Group]) -> None:
-        new_tokens = self._stop.max_new_tokens
-        for chosen, in_flight in plan_prefills(groups, self._budget, new_tokens, together=True):
-            rows = [(context, sample) for context, samples in chosen for sample in samples]
-            for start in range(0, len(rows), in_flight):
-                extend(self.engine, rows[start : start + in_flight], new_tokens)
-
-    def _stream(self) -> Stream:
-        return ChunkStream(self.engine, self._budget)
+    def _backend(self, version: int, wake: threading.Event) -> Backend:
+        return ChunkBackend(self.engine, self._budget, version)
 
     def rest(self) -> None:
         """Put a `VLLMEngine` to sleep until the next call, if it was made to sleep."""

@@ -1,0 +1,121 @@
+"""Decoders for models that our attention does not fit. Rows share a pass only if they began together."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from ..attention.passes import run_model
+from ..model.head import Head
+from ..model.weights import inner_model
+from .decoder import Decoder, Row, upload
+
+
+@dataclass
+class _Cohort:
+    """Rows that began on one context at one step, and what the model needs to go on with them."""
+
+    rows: list[Row]
+    state: Any
+
+
+class _CohortDecoder(Decoder):
+    def __init__(self, model: nn.Module, head: Head, most_tokens: int | None = None) -> None:
+        super().__init__(model, head, most_tokens)
+        self._cohorts: list[_Cohort] = []
+        # A group that is larger than the batch joins in parts, one after the other.
+        self._last_prefill: tuple[tuple[int, ...], Tensor, Any] | None = None
+
+    def _prefill(self, tokens: Tensor) -> tuple[Tensor, Any]:
+        """The logits after `[1, length]` tokens, and the state of that one row."""
+        raise NotImplementedError
+
+    def _select(self, state: Any, rows: Tensor) -> Any:
+        raise NotImplementedError
+
+    def _step(self, cohort: _Cohort, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _last_logits(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        def read(states: Tensor) -> Tensor:
+            return self._head.logits(states.unflatten(0, tokens.shape)[:, -1])
+
+        return run_model(self._model, self._head, read, input_ids=tokens, **inputs)
+
+    def advance(self, tokens: Tensor, joining: Sequence[Row]) -> Tensor:
+        self.rows = [*self.rows, *joining]
+        place = {row: index for index, row in enumerate(self.rows)}
+        logits = [
+            self._step(cohort, tokens[upload([place[row] for row in cohort.rows], self.device), None])
+            for cohort in self._cohorts
+        ]
+        for context in dict.fromkeys(row.context for row in joining):
+            if self._last_prefill is None or self._last_prefill[0] != context:
+                self._last_prefill = context, *self._prefill(upload(context, self.device)[None])
+                self.prefilled += len(context)
+            _, first, state = self._last_prefill
+            rows = [row for row in joining if row.context == context]
+            copies = upload([0] * len(rows), self.device)
+            self._cohorts.append(_Cohort(rows, self._select(copy.deepcopy(state), copies)))
+            logits.append(first[copies])
+        found = {row: index for index, row in enumerate(row for one in self._cohorts for row in one.rows)}
+        return torch.cat(logits)[upload([found[row] for row in self.rows], self.device)]
+
+    def _leave(self, leaving: list[int], kept: list[int]) -> None:
+        gone = {self.rows[index] for index in leaving}
+        self._cohorts = [cohort for cohort in self._cohorts if not gone.issuperset(cohort.rows)]
+        for cohort in self._cohorts:
+            if len(own := [i for i, row in enumerate(cohort.rows) if row not in gone]) < len(cohort.rows):
+                cohort.rows = [cohort.rows[index] for index in own]
+                cohort.state = self._select(cohort.state, upload(own, self.device))
+
+    def forget(self) -> None:
+        super().forget()
+        self._last_prefill = None
+
+
+def cache_in(output: Any) -> tuple[str, Cache]:
+    """A cache goes back in under the name it came out with, which varies among models and releases."""
+    return next((name, value) for name, value in output.items() if isinstance(value, Cache))
+
+
+class CacheDecoder(_CohortDecoder):
+    """Prefills a context once, then gives each of its rows a copy of the model's own cache."""
+
+    def _prefill(self, tokens: Tensor) -> tuple[Tensor, Any]:
+        logits, output = self._last_logits(tokens, use_cache=True)
+        self._argument, cache = cache_in(output)
+        self._takes_positions = (
+            "position_ids" in inspect.signature(inner_model(self._model).forward).parameters
+        )
+        return logits, cache
+
+    def _select(self, state: Any, rows: Tensor) -> Any:
+        state.reorder_cache(rows)
+        return state
+
+    def _step(self, cohort: _Cohort, tokens: Tensor) -> Tensor:
+        inputs = {self._argument: cohort.state, "use_cache": True}
+        if self._takes_positions:
+            inputs["position_ids"] = torch.full_like(tokens, cohort.rows[0].position)
+        return self._last_logits(tokens, **inputs)[0]
+
+
+class RecomputingDecoder(_CohortDecoder):
+    """Runs the whole sequence again for each token. This is slow, but works with any causal model."""
+
+    def _prefill(self, tokens: Tensor) -> tuple[Tensor, Any]:
+        return self._last_logits(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0], tokens
+
+    def _select(self, state: Any, rows: Tensor) -> Any:
+        return state[rows]
+
+    def _step(self, cohort: _Cohort, tokens: Tensor) -> Tensor:
+        self.prefilled += cohort.state.numel()
+        logits, cohort.state = self._prefill(torch.cat([cohort.state, tokens], 1))
+        return logits

@@ -1,0 +1,161 @@
+"""The back end on a transformers model: continuous batching under a budget of rows and tokens.
+
+At each step, waiting requests take the places that finished ones have left, in the order of their arrival.
+What runs together depends only on which requests were added before which step. So requests that are added in
+one call give the same bits every time.
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..attention.tree import DistinctTokens
+from ..capabilities import can_capture, find_capabilities
+from ..decoding.decoder import upload
+from ..decoding.graphs import Graphs
+from ..decoding.paged import PagedDecoder
+from ..micro_batches import Budget
+from ..model.casting import CastWeights
+from ..model.head import Head
+from ..model.patching import patched
+from ..model.products import sampling_products
+from .requests import Request
+from .sampling import Draws
+
+# One step prefills no more than this, unless a single context has more.
+_PREFILL_TOKENS = 8192
+_DRAWS_AHEAD = 64
+_SECONDS = 1.0
+
+
+class ContinuousBatcher:
+    """A `Backend`. The budget counts each distinct token of the contexts once, and each row's limit.
+
+    A request is admitted only if its whole response would fit, so none is ever put back. One that exceeds the
+    budget by itself runs alone.
+    """
+
+    def __init__(
+        self, model: nn.Module, budget: Budget, cuda_graphs: bool, version: int, wake: threading.Event
+    ) -> None:
+        capabilities = find_capabilities(model)
+        self._model, self._budget, self._version, self._wake = model, budget, version, wake
+        self._decoder = capabilities.decoder(model, Head(model, capabilities.logit_map), budget.tokens)
+        if cuda_graphs and isinstance(self._decoder, PagedDecoder) and can_capture(model):
+            self._decoder.graphs = Graphs(self._decoder.device)
+        self._waiting: deque[Request] = deque()
+        self._contexts, self._reserved = DistinctTokens(), 0
+        self._uniforms: dict[Request, list[float]] = {}
+        self._casts: CastWeights | None = None
+        # These two hold until the batch changes.
+        self._draws: Draws | None = None
+        self._tokens: Tensor | None = None
+
+    @property
+    def _running(self) -> list[Request]:
+        return cast(list[Request], self._decoder.rows)
+
+    def add(self, requests: Sequence[Request]) -> None:
+        # Sorted, so that requests with a common prefix run at the same time.
+        self._waiting += sorted(requests, key=lambda request: request.context)
+
+    def cancel(self, request: Request) -> None:
+        if request in self._uniforms:
+            self._leave([request])
+        else:
+            self._waiting.remove(request)
+
+    @contextmanager
+    def updating(self, version: int) -> Iterator[None]:
+        self._casts = None
+        self._decoder.forget()
+        yield
+        self._version = version
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def advance(self) -> list[Request]:
+        self._casts = self._casts or CastWeights(self._model)
+        deadline = time.monotonic() + _SECONDS
+        with (
+            self._casts.in_place(),
+            patched(self._model, packed=self._decoder.is_packed),
+            sampling_products(self._model),
+        ):
+            while not (finished := self._step()) and not self._wake.is_set() and time.monotonic() < deadline:
+                pass
+        return finished
+
+    def _step(self) -> list[Request]:
+        running, joining, before = self._running, self._admit(), self._decoder.prefilled
+        filled = self._filled(len(running) + len(joining))
+        for request in running:
+            request.usage.steps += 1 / len(running)
+            request.usage.rows += 1
+            request.usage.filled += filled / len(running)
+        if self._tokens is None:
+            last = np.array([request.tokens[-1] for request in running], dtype=np.int64)
+            self._tokens = upload(last, self._decoder.device)
+        logits = self._decoder.advance(self._tokens, joining)
+        (joining or running)[0].usage.prefilled += self._decoder.prefilled - before
+
+        if joining or self._draws is None or not self._draws.steps_left:
+            uniforms = np.array([self._next_uniforms(request) for request in self._running])
+            self._draws = Draws([request.distribution for request in self._running], uniforms, logits.device)
+        self._tokens, drawn = self._draws(logits)
+        for request, (token, log_prob, kept) in zip(self._running, drawn, strict=True):
+            request.append(token, log_prob, self._version, kept)
+        if finished := [request for request in self._running if request.finish_reason]:
+            self._leave(finished)
+        return finished
+
+    def _next_uniforms(self, request: Request) -> list[float]:
+        drawn, start = self._uniforms.setdefault(request, []), len(request.tokens)
+        drawn += [request.stream.random() for _ in range(start + _DRAWS_AHEAD - len(drawn))]
+        return drawn[start:]
+
+    def _filled(self, rows: int) -> float:
+        """The share of the budget that is taken, by whichever limit is nearer."""
+        tokens = self._contexts.total + self._reserved
+        shares = [(rows, self._budget.rows), (tokens, self._budget.tokens)]
+        return min(1.0, max(used / (limit or math.inf) for used, limit in shares))
+
+    def _admit(self) -> list[Request]:
+        joining: list[Request] = []
+        prefill = 0
+        while self._waiting and self._fits(len(self._running) + len(joining), self._waiting[0]):
+            request = self._waiting[0]
+            if new := self._contexts.new_in(request.context):
+                prefill += min(new, self._decoder.missing(request.context))
+                if joining and prefill > _PREFILL_TOKENS:
+                    break
+            self._contexts.add(request.context)
+            self._reserved += request.max_new_tokens
+            joining.append(self._waiting.popleft())
+        return joining
+
+    def _fits(self, rows: int, request: Request) -> bool:
+        count = 1
+        if self._running and not self._decoder.is_packed:
+            # There, rows that join apart need a pass each, so a group waits until all of it fits.
+            count = len(list(itertools.takewhile(lambda one: one.context == request.context, self._waiting)))
+        new = self._contexts.new_in(request.context) if self._budget.tokens else 0
+        tokens = self._contexts.total + new + self._reserved + count * request.max_new_tokens
+        return not rows or self._budget.allows(rows + count, tokens)
+
+    def _leave(self, requests: list[Request]) -> None:
+        self._decoder.leave(set(requests))
+        self._draws = self._tokens = None
+        for request in requests:
+            self._contexts.remove(request.context)
+            self._reserved -= request.max_new_tokens
+            del self._uniforms[request]
