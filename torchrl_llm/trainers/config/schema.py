@@ -256,6 +256,10 @@ class EvalConfig:
     """The temperature of the samples for pass@k. The accuracy comes from greedy responses."""
     max_new_tokens: int | None = None
     """The most tokens in an evaluated response. By default, `rollout.max_new_tokens`."""
+    top_k: int | None = None
+    """The samples for pass@k are drawn among so many of the likeliest tokens, whatever training does."""
+    top_p: float = 1.0
+    """And then among the likeliest tokens that together have this probability. This brings no `top_k`."""
 
 
 @dataclass
