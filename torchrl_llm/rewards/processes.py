@@ -22,7 +22,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import IO, Any
 
 import cloudpickle
@@ -31,6 +31,7 @@ from ..utils.functions import describe_error
 from ..utils.processes import child_environment, end_group, kill_group, start_group
 from .arguments import Signature
 from .functions import Outcome, RewardFunction, Sample
+from .widening import Widening
 
 _SLOW_SECONDS = 1.0
 _LOAD_SECONDS = 900.0
@@ -39,7 +40,8 @@ _LOAD_SECONDS = 900.0
 class RewardProcesses:
     """Processes start at their first sample, and again after they were ended.
 
-    A caller uses `count` at once. More are added, up to `most`, for callers that slow calls are holding up.
+    A caller uses `count` at once. If `most` is more than that, processes are added as needed: up to `most`
+    for callers that slow calls are holding up, and up to the free cores for calls that compute.
     None is added for functions that take over a second of CPU time to load, since those may hold a model.
     """
 
@@ -57,7 +59,7 @@ class RewardProcesses:
                 f"with a timeout, rewards run in other processes, but these cannot be sent there: {error}"
             ) from error
         names = {index: function.name for index, function in functions.items()}
-        self._count, self._most = count, most
+        self._most, self._widening = most, Widening(count, is_fixed=most == count)
         self._make_worker = functools.partial(_Worker, payload, timeout, names)
         self._workers = [self._make_worker() for _ in range(count)]
         self._idle = list(self._workers)
@@ -82,11 +84,18 @@ class RewardProcesses:
         places = [(asked_at, threading.get_ident(), index) for index in range(len(calls))]
         with self._changed:
             self._in_line.update(places)
-        threads = ThreadPoolExecutor(self._count)
-        futures = [threads.submit(self._score, function, *call) for call in zip(calls, places, strict=True)]
+        threads = ThreadPoolExecutor(self._widening.limit)
+        futures: list[Future[Outcome]] = []
+        running: set[Future[Outcome]] = set()
         try:
-            for future in futures:
-                yield future.result()
+            for index in range(len(calls)):
+                while index == len(futures) or not futures[index].done():
+                    # The width may grow meanwhile, and a thread is made only for a call that can run.
+                    while len(running) < self._widening.width and (new := len(futures)) < len(calls):
+                        futures.append(threads.submit(self._score, function, calls[new], places[new]))
+                        running.add(futures[-1])
+                    running = wait(running, return_when=FIRST_COMPLETED).not_done
+                yield futures[index].result()
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             with self._changed:
@@ -112,16 +121,27 @@ class RewardProcesses:
             with self._changed:
                 self._running -= Counter([place[1]])
                 self._idle.append(worker)
+                self._widen(worker)
                 self._changed.notify_all()
 
+    def _widen(self, worker: "_Worker") -> None:
+        if worker.last_call is not None and not worker.is_costly:
+            self._widening.note(worker, *worker.last_call, waiting=len(self._in_line))
+            while len(self._workers) < self._widening.width:
+                self._add_worker()
+
+    def _add_worker(self) -> None:
+        self._workers.append(self._make_worker())
+        self._idle.append(self._workers[-1])
+
     def _can_begin(self, place: tuple[float, int, int]) -> bool:
-        if place != min(one for one in self._in_line if self._running[one[1]] < self._count):
+        may_run = (one for one in self._in_line if self._running[one[1]] < self._widening.width)
+        if place != min(may_run, default=None):
             return False
         may_grow = len(self._workers) < self._most and not any(one.is_costly for one in self._workers)
         is_held_up = time.monotonic() - place[0] > self._longest_wait
         if not self._idle and may_grow and (is_held_up or all(one.is_slow for one in self._workers)):
-            self._workers.append(self._make_worker())
-            self._idle.append(self._workers[-1])
+            self._add_worker()
         return bool(self._idle)
 
     def hold(self, user: object) -> None:
@@ -143,6 +163,8 @@ class _Worker:
         self.is_costly, self._parent = False, os.getpid()
         self._process: subprocess.Popen[bytes] | None = None
         self._busy_since = math.inf
+        self.last_call: tuple[float, float] | None = None
+        """Its seconds, and those of CPU time. None after a failure."""
 
     @property
     def is_slow(self) -> bool:
@@ -157,11 +179,12 @@ class _Worker:
         try:
             # The process ends itself when it is late, unless it is stopped, and a child of its own could
             # keep the pipe open.
-            outcome = _exchange(process, (function, samples), self._timeout and self._timeout + 1)
+            answer = _exchange(process, (function, samples), self._timeout and self._timeout + 1)
         finally:
             self._busy_since = math.inf
-        if outcome is not None:
-            return outcome
+        self.last_call = answer and answer[1]
+        if answer is not None:
+            return answer[0]
         self.stop()
         if self._timeout is not None and time.monotonic() - began >= self._timeout:
             return f"{self._names[function]!r} took longer than the timeout of {self._timeout:g} s"
@@ -228,6 +251,12 @@ def _portable(error: Exception) -> Exception:
     return error
 
 
+def _cpu_seconds() -> float:
+    """With those of the programs that a function has run."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
+
+
 def _serve() -> None:
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers, open(os.devnull, "r+") as null:
         # What a function reads or prints must not get into the messages.
@@ -248,10 +277,12 @@ def _serve() -> None:
             # This watchdog needs neither the GIL nor a signal, and works even if the parent was killed.
             if timeout is not None:
                 faulthandler.dump_traceback_later(timeout, exit=True, file=null)
+            started, computed = time.perf_counter(), _cpu_seconds()
             outcome = functions[function].score(samples)
+            cost = time.perf_counter() - started, _cpu_seconds() - computed
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()
-            _send(answers, outcome)
+            _send(answers, (outcome, cost))
 
 
 if __name__ == "__main__":
