@@ -44,7 +44,7 @@ def main(config: Config) -> None:
     # Each worker gets a copy of the env, makes a policy of its own, and is sent the model's weights.
     # The options are max_staleness, num_workers, policy_factory and the like.
     kind = RayLLMCollector if config.ray.enabled else AsyncLLMCollector
-    collector = kind(env, model=model, **parts.async_collector_options(config))
+    collector = kind(env, model=model, **parts.async_collector_options(config, prompts=prompts + held_out))
     eval_collector = parts.make_eval_collector(config, collector, tokenizer, held_out)
 
     # Rows get their advantage on the way into the buffer, once their group is complete.

@@ -41,7 +41,8 @@ def main(config: Config) -> None:
     transforms = parts.make_transforms(config, prompts, reference)  # templates, tools, Reward, rethinking
     env = TransformedEnv(env, transforms)
 
-    policy = parts.make_policy(config, model, tokenizer)  # a TransformersPolicy or a VLLMPolicy
+    # A TransformersPolicy, or a VLLMPolicy with room for the longest of the prompts.
+    policy = parts.make_policy(config, model, tokenizer, prompts=prompts + held_out)
     collector = SyncLLMCollector(env, policy)
     eval_collector = parts.make_eval_collector(config, policy, tokenizer, held_out)
 

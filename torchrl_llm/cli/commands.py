@@ -156,9 +156,11 @@ def _refuse_unused_keys(changes: list[str], source: Path | None) -> None:
             raise ValueError(f"{key} has no effect outside training")
         if key in ("rollout.temperature", "rollout.prompts", "rollout.group_size"):
             raise ValueError(f"{key} is for training: set eval.temperature, eval.prompts or eval.samples")
-        if key == "model.name" and source is not None and source == run_of(source):
+        if key in ("rollout.top_k", "rollout.top_p"):
+            raise ValueError(f"{key} is for training: set {key.replace('rollout', 'eval')}")
+        if key in ("model.name", "model.revision") and source is not None and source == run_of(source):
             raise ValueError(
-                "a run has its own model: give model.name with a recipe, or with a checkpoint as its base"
+                f"a run has its own model: give {key} with a recipe, or with a checkpoint as its base"
             )
 
 

@@ -4,6 +4,7 @@ A run can hold weights in two forms. Its `model/` folder is ready for `from_pret
 the weights that training changes, and is loaded over the base model.
 """
 
+import sys
 import tempfile
 import warnings
 from contextlib import closing
@@ -19,7 +20,9 @@ from ..trainers.factories.data import identity, load_held_out, load_splits
 from ..trainers.factories.dry_run import try_transforms
 from ..trainers.factories.model import find_device, load_model, load_tokenizer, load_whole
 from ..trainers.factories.pretrained import damaged_file
-from ..trainers.parts import make_eval_collector, make_policy
+from ..trainers.factories.sampler.notices import sampling_notices
+from ..trainers.factories.sampler.policy import make_evaluated_policy
+from ..trainers.parts import make_eval_collector
 from ..trainers.runs.adapters import AdapterRecord, load_saved_adapter, read_adapter_record
 from ..trainers.runs.checkpoints import Checkpoints, verify
 from ..trainers.runs.export import write_model
@@ -41,12 +44,14 @@ def evaluate_model(config: Config, source: Path | None) -> tuple[str, Evaluation
     if not (prompts := load_held_out(config)):
         raise ValueError("too few prompts to hold some out: set data.eval")
     try_transforms(config, prompts, evaluation=True)
+    for line in sampling_notices(config, "eval") if samples else ():
+        print(line, file=sys.stderr)  # The results may be JSON.
     if source is None:
         name, (model, tokenizer) = config.model.name, load_model(config)
     else:
         _warn_of_trained_prompts(prompts, run_of(source))
         name, model, tokenizer = _load_trained(config, source)
-    with closing(make_policy(config, model, tokenizer)) as policy:
+    with closing(make_evaluated_policy(config, model, tokenizer, prompts)) as policy:
         collector = make_eval_collector(config, policy, tokenizer, prompts)
         assert collector is not None
         try:
@@ -140,5 +145,5 @@ def _load_saved(config: Config, folder: Path) -> tuple[Any, Any]:
         model = _load_base(config, read_adapter_record(folder), folder.parent)
         load_saved_adapter(model, folder)
         return model, load_tokenizer(config)
-    whole = replace(config.model, name=str(folder), load_in_4bit=False)
+    whole = replace(config.model, name=str(folder), revision=None, load_in_4bit=False)
     return load_model(replace(config, model=whole, lora=LoraConfig()))

@@ -26,8 +26,9 @@ from .factories.data import load_splits
 from .factories.dry_run import rehearse, try_estimators
 from .factories.env import env_options, make_transforms
 from .factories.loss import loss_options, make_loss, make_optimizer, make_reference
-from .factories.model import for_workers, load_model, load_policy, make_policy
+from .factories.model import load_model
 from .factories.rewards import steps_per_epoch
+from .factories.sampler.policy import load_policy, make_policy, plan_for_workers
 
 __all__ = [
     "advantage_options",
@@ -63,17 +64,24 @@ def make_buffer(config: Config, advantage: MCAdvantage) -> ReplayBuffer:
     return ReplayBuffer(storage=LazyStackStorage(_UNBOUNDED_ROWS), transform=advantage)
 
 
-def async_collector_options(config: Config) -> dict[str, Any]:
-    """The keywords of `AsyncLLMCollector` or, with `ray.enabled`, of `RayLLMCollector`."""
+def async_collector_options(config: Config, *, prompts: Prompts | None = None) -> dict[str, Any]:
+    """The keywords of `AsyncLLMCollector` or, with `ray.enabled`, of `RayLLMCollector`.
+
+    Workers get the GPUs that the run's plan gives them. `prompts` are as in `make_policy`.
+    """
+    plan = plan_for_workers(config, prompts)
+    config = plan.config
     options = without(config.workers, "count") | {"num_workers": config.workers.count}
     options |= {
         "max_staleness": staleness(config),
-        "policy_factory": functools.partial(load_policy, for_workers(config)),
+        "policy_factory": functools.partial(load_policy, config),
     }
     if not config.ray.enabled:
         return options
     options = {name: value for name, value in options.items() if name not in OF_PROCESSES}
     resources = {"num_cpus": config.ray.cpus, "num_gpus": config.ray.gpus}
+    if plan.of_cluster:
+        options["cluster_gpus"] = plan.of_cluster
     return options | {"address": config.ray.address, "remote_config": resources}
 
 
@@ -118,11 +126,12 @@ def make_parts(config: Config) -> dict[str, Any]:
     )
     # Last, since an engine takes long to start.
     if config.mode == "sync":
-        sampler: Any = make_policy(config, model, tokenizer)
+        sampler: Any = make_policy(config, model, tokenizer, prompts=prompts + held_out)
         collector = SyncLLMCollector(env, sampler)
     else:
         kind = RayLLMCollector if config.ray.enabled else AsyncLLMCollector
-        collector = sampler = kind(env, model=model, **async_collector_options(config))
+        options = async_collector_options(config, prompts=prompts + held_out)
+        collector = sampler = kind(env, model=model, **options)
     eval_collector = make_eval_collector(config, sampler, tokenizer, held_out, training=prompts)
     return made | {
         "collector": collector,

@@ -26,6 +26,7 @@ from torchrl_llm.modules.model.weights import copy_weights, streamed, write_chec
 from torchrl_llm.trainers import load_config, parts
 from torchrl_llm.trainers.factories import model as factory
 from torchrl_llm.trainers.factories.pretrained import read_model
+from torchrl_llm.trainers.factories.sampler import policy
 from torchrl_llm.trainers.runs.export import save_model
 
 LORA, BF16 = "lora.enabled=true lora.rank=2", "model.precision=bf16"
@@ -192,11 +193,12 @@ def test_no_rank_holds_the_whole_model_as_it_loads_or_exports(name, settings, wi
 
 
 def test_weights_for_servers_pass_through_the_disk(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(factory, "is_sharded", lambda _: True)
-    monkeypatch.setattr(factory, "_policy_on", lambda config, model, tokenizer: model)
+    monkeypatch.setattr(policy, "is_sharded", lambda _: True)
+    monkeypatch.setattr(policy, "_policy_on", lambda config, model, tokenizer: model)
     config = load_config([f"model.name={model_folder}"])
     config.rollout.backend = "vllm"
-    passing, trained = parts.make_policy(config, None, None), read_model(str(model_folder), torch.float32)
+    trained = read_model(str(model_folder), torch.float32)
+    passing = parts.make_policy(config, trained, None)
     for version in ("first", "second"):
         with torch.no_grad():
             torch._foreach_add_(list(trained.parameters()), 1)

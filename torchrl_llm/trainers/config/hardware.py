@@ -22,6 +22,10 @@ class ModelConfig:
     """Save memory by computing each layer again in the backward pass."""
     compile: bool = False
     """Compile each layer with `torch.compile`."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on the hub. By default, its main branch."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model or its tokenizer. Read that code first."""
 
 
 @dataclass
@@ -51,7 +55,7 @@ class VLLMConfig:
     options: dict[str, Any] = field(default_factory=dict)
     """vLLM's engine arguments, as in `vllm.options.max_model_len=8192`."""
     gpus: list[str] = field(default_factory=list)
-    """The GPUs of each server that is started, as in `[1,'2,3']`."""
+    """The GPUs of each server that is started, as in `[1,'2,3']`. By default, the run chooses them."""
     host: str = "127.0.0.1"
     """The address on which started servers listen."""
     transfer: str = "files"
@@ -63,7 +67,7 @@ class VLLMConfig:
     start_timeout: float = 900.0
     """How many seconds started servers get to come up."""
     timeout: float = 600.0
-    """How many seconds a request to a server may take."""
+    """A request fails if its server gives no token for so many seconds."""
     retries: int = 3
     """How often a failed request is tried again."""
 
@@ -83,7 +87,7 @@ class WorkersConfig:
     threads: int | None = None
     """How many threads each worker computes with. By default, the cores are shared as needed."""
     gpus: list[str] = field(default_factory=list)
-    """The GPUs of each worker, as in `[1,'2,3']`."""
+    """The GPUs of each worker, as in `[1,'2,3']`. By default, the run chooses them."""
     weights_dir: str | None = None
     """The folder for weights on their way to workers. By default, the system's temporary folder."""
     timeout: float = 120.0
@@ -101,4 +105,4 @@ class RayConfig:
     cpus: int = 1
     """How many CPUs each actor reserves."""
     gpus: float = 0.0
-    """How many GPUs each actor reserves."""
+    """How many GPUs each actor reserves. With 0, those of a new local cluster get what they need."""

@@ -80,7 +80,7 @@ class ScoringConfig:
     timeout: float | None = 60.0
     """Seconds for one call of a reward. With null, in sync mode, rewards run in the trainer's process."""
     workers: int | None = None
-    """How many processes compute rewards. Those of a reward's file are shared by the whole run."""
+    """How many processes compute rewards. By default one, and more for slow rewards, up to the free cores."""
     length_penalty: list[int] | None = None
     """`[start, end]` of a soft penalty, which falls from 0 to -1 between those episode lengths."""
     kl_coeff: float = 0.0

@@ -1,12 +1,13 @@
 """Refuses a config that cannot work, by its keys' names and before anything slow is loaded."""
 
-from dataclasses import asdict
+import os
+from dataclasses import asdict, replace
 from operator import attrgetter
 from typing import Any
 
 from ...rewards.answers import FORMATS
 from ...tasks.registry import get_task
-from ...utils.checks import check_choice, check_count, check_number, check_staleness
+from ...utils.checks import check_choice, check_count, check_number, check_staleness, check_truncation
 from ..factories.data import answer_format, uses_tasks_reward
 from .schema import Config
 
@@ -31,6 +32,16 @@ _NOT_NEGATIVE = (
     "train.lr train.weight_decay loss.likelihood_coeff rethink.probability ray.gpus"
 )
 
+IMPLIED_TOP_K = 512
+"""The policies' `KEPT_CAP`, which cannot be imported without torch."""
+
+
+def with_implied_top_k(config: Config) -> Config:
+    """The config as a run uses and records it: training stores the kept tokens, so `top_p` needs a limit."""
+    if config.rollout.top_p == 1 or config.rollout.top_k is not None:
+        return config
+    return replace(config, rollout=replace(config.rollout, top_k=IMPLIED_TOP_K))
+
 
 def validate(config: Config) -> None:
     def given(keys: str) -> list[tuple[str, Any]]:
@@ -53,6 +64,8 @@ def validate(config: Config) -> None:
     check_choice("train.decay", config.train.decay, ["constant", "linear", "cosine"])
     check_choice("vllm.transfer", config.vllm.transfer, ["files", "nccl", "ipc"])
     _check_sizes(config)
+    _check_sampling(config)
+    _check_source(config)
     _check_switches(config)
     _check_rethinking(config)
     _check_dialogue(config)
@@ -65,7 +78,7 @@ def _check_sizes(config: Config) -> None:
     if config.rollout.group_size < 2:
         raise ValueError("rollout.group_size must be at least 2: an advantage compares samples of one prompt")
     penalty = config.scoring.length_penalty
-    if penalty and penalty[0] >= config.rollout.max_new_tokens and not _has_turns(config):
+    if penalty and penalty[0] >= config.rollout.max_new_tokens and not has_turns(config):
         raise ValueError("scoring.length_penalty has no effect: it starts past rollout.max_new_tokens")
     episodes = config.rollout.prompts * config.rollout.group_size
     if config.train.updates_per_epoch > episodes:
@@ -76,7 +89,37 @@ def _check_sizes(config: Config) -> None:
         raise ValueError(f"replay.capacity must hold one step's {most} rows, not {config.replay.capacity}")
 
 
-def _has_turns(config: Config) -> bool:
+def _check_sampling(config: Config) -> None:
+    rollout = config.rollout
+    check_truncation(rollout.top_k, rollout.top_p, "rollout.")
+    check_truncation(config.eval.top_k, config.eval.top_p, "eval.")
+    if rollout.top_k == 1:
+        raise ValueError("rollout.top_k=1 is greedy: a group's samples would be alike, and have no gradient")
+    of_graphs = "rollout.backend=transformers; for vLLM there is vllm.options.enforce_eager"
+    needs = [
+        ("rollout.lockstep", config.mode == "sync", "mode=sync: a worker's episodes never wait for others"),
+        ("rollout.cuda_graphs", rollout.backend == "transformers", of_graphs),
+    ]
+    _check_needs(config, needs)
+
+
+def check_for_training(config: Config) -> None:
+    """Refuse what only `torchrl-llm eval` would use, which samples by default."""
+    needs = [(bool(config.eval.samples), "eval.samples"), (config.eval.every != 0, "an eval.every above 0")]
+    _check_needs(config, [("eval.top_k eval.top_p", *need) for need in needs])
+
+
+def _check_source(config: Config) -> None:
+    model = config.model
+    if model.revision == "":
+        raise ValueError("model.revision must be a branch, a tag or a commit, or null")
+    if model.revision is not None and os.path.isdir(model.name):
+        raise ValueError(f"model.revision is for the hub, and {model.name} is a folder: set it to null")
+    for name in sorted(config.vllm.options.keys() & {"revision", "code_revision", "tokenizer_revision"}):
+        raise ValueError(f"vllm.options.{name} has no effect on the learner's weights: set model.revision")
+
+
+def has_turns(config: Config) -> bool:
     return bool(config.rethink.enabled or config.tools or config.interaction)
 
 
@@ -115,14 +158,17 @@ def _check_dialogue(config: Config) -> None:
     check_choice("prompt.thinking", config.prompt.thinking or "none", [*FORMATS, "none"])
     if "" in config.rollout.stop:
         raise ValueError("rollout.stop must hold strings that are not empty")
-    has_turns = _has_turns(config)
-    if has_turns and config.rollout.max_turns < 2:
+    if has_turns(config) and config.rollout.max_turns < 2:
         raise ValueError("rollout.max_turns must be at least 2 for tools, an interaction or rethinking")
     has_files = config.data.train is not None or config.data.eval is not None
     needs = [
         ("prompt.instruction prompt.prefill", answer_format(config) is not None, "prompt.thinking"),
         ("loss.likelihood_coeff eval.rethink", config.rethink.enabled, "rethink.enabled=true"),
-        ("rollout.max_turns rollout.max_context_tokens", has_turns, "tools, an interaction or rethinking"),
+        (
+            "rollout.max_turns rollout.max_context_tokens",
+            has_turns(config),
+            "tools, an interaction or rethinking",
+        ),
         ("loss.term_coeffs", bool(config.loss.terms), "loss.terms"),
         ("rollout.interaction_timeout", config.interaction is not None, "an interaction"),
         ("rollout.tool_timeout", bool(config.tools), "tools"),
@@ -144,6 +190,7 @@ def _check_hardware(config: Config) -> None:
         raise ValueError(f"vllm.gpus must have one entry for each of the {vllm.servers} servers")
     if config.model.load_in_4bit and not config.lora.enabled:
         raise ValueError("model.load_in_4bit needs lora.enabled=true: 4-bit weights cannot be trained")
+    _check_engine_options(config)
     of_servers = "vllm.transfer vllm.weights_dir vllm.timeout vllm.retries"
     needs = [
         ("vllm.servers vllm.urls vllm.options", uses_vllm, "rollout.backend=vllm"),
@@ -155,6 +202,23 @@ def _check_hardware(config: Config) -> None:
         ("train.decay", config.train.warmup_steps < config.train.steps, "steps after the warm-up"),
     ]
     _check_needs(config, needs)
+
+
+def _check_engine_options(config: Config) -> None:
+    """Those that the run computes with. vLLM checks the rest."""
+    vllm = config.vllm
+    if vllm.urls and vllm.options:
+        raise ValueError("vllm.options has no effect on vllm.urls, whose servers are running already")
+    if "sleep" in vllm.options and vllm.servers:
+        raise ValueError("vllm.options.sleep has no effect with vllm.servers, which keep their memory")
+    for name in sorted(
+        vllm.options.keys() & {f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data")}
+    ):
+        check_count(f"vllm.options.{name}", vllm.options[name])
+    if (name := "gpu_memory_utilization") in vllm.options:
+        check_number(f"vllm.options.{name}", vllm.options[name], above=0)
+        if vllm.options[name] > 1:
+            raise ValueError(f"vllm.options.{name} must be at most 1, not {vllm.options[name]}")
 
 
 def _may_need_reference(config: Config) -> bool:
@@ -194,7 +258,7 @@ def _check_records(config: Config) -> None:
         ("checkpoint.keep checkpoint.keep_best", config.checkpoint.every > 0, "a checkpoint.every above 0"),
         ("log.wandb_project", config.log.wandb, "log.wandb=true"),
         ("run.resume", config.run.dir is not None, "run.dir"),
-        ("eval.temperature", config.eval.samples != 0, "eval.samples"),
+        ("eval.temperature eval.top_k eval.top_p", config.eval.samples != 0, "eval.samples"),
     ]
     _check_needs(config, needs)
 

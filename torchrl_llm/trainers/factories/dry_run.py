@@ -20,6 +20,7 @@ from ...tasks.task import Prompts
 from ...utils.checks import require_extra
 from ...utils.functions import gives_verdict, load_object
 from ..config.schema import Config
+from ..config.validation import check_for_training
 from ..distributed import is_leader, rank_count
 from ..runs.callbacks import Callback
 from .data import load_splits
@@ -28,12 +29,16 @@ from .expected_memory import expected_memory
 from .loss import formula_of, loss_options
 from .model import find_device, load_tokenizer
 from .rewards import reward_options
+from .sampler.lengths import check_given_length
+from .sampler.notices import sampling_notices
+from .sampler.survey import gpu_plan
 
 
 def rehearse(config: Config, prompts: Prompts) -> None:
     """Raise for a mistake in the loss, the rewards, the templates or the devices, and load no weights.
 
-    If there is none, print a line with the memory that the learner is expected to need.
+    If there is none, print the memory that the learner is expected to need, the plan of who gets which GPU,
+    and the sampling settings that the run adds or does not follow.
     """
     if not is_leader():
         return
@@ -41,6 +46,8 @@ def rehearse(config: Config, prompts: Prompts) -> None:
     # A script may bring a model of its own. If the config's is at fault, loading it will say so.
     with suppress(Exception):
         print(expected_memory(config, rank_count()).line(), flush=True)
+    for line in _announcements(config, None):
+        print(line, flush=True)
 
 
 def dry_run(config: Config, advantage: MCAdvantage, ranks: int | None) -> Iterator[str]:
@@ -49,10 +56,20 @@ def dry_run(config: Config, advantage: MCAdvantage, ranks: int | None) -> Iterat
     prompts, held_out = load_splits(config)
     _try_all(config, prompts)
     try_estimators(config, prompts, advantage)
+    yield from _announcements(config, ranks)
     yield f"No mistake was found. Prompts: {len(prompts):,} to train on, and {len(held_out):,} held out."
 
 
+def _announcements(config: Config, ranks: int | None) -> Iterator[str]:
+    plan = gpu_plan(config, ranks)
+    yield from plan.lines
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=3)
+    yield from sampling_notices(config)
+
+
 def _try_all(config: Config, prompts: Prompts) -> None:
+    check_for_training(config)
     _try_hardware(config)
     try_transforms(config, prompts)
     _try_loss(config)
@@ -118,10 +135,11 @@ def try_transforms(config: Config, prompts: Prompts, evaluation: bool = False) -
 def _try_templates(config: Config, prompts: Prompts) -> None:
     env = LLMEnv(
         prompts,
-        load_tokenizer(config),
+        tokenizer := load_tokenizer(config),
         max_prompt_tokens=config.data.max_prompt_tokens,
         seed=config.seed,
         **chat_format_options(config),
     )
     # An interaction would begin a game, which may take more than this process has.
     TransformedEnv(env, Compose(*dialogue_transforms(replace(config, interaction=None)))).reset()
+    check_given_length(config, tokenizer, prompts)

@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from ...modules.fitting import TOKENS_ON_CPU
 from ...modules.footprint import Footprint
 from ...modules.model.patching import use_mixed_precision
 from ..config.schema import Config
 from .loss import formula_of
-from .model import reference_is_the_learner, with_lora
-from .pretrained import adapter_base, explained
+from .model import model_source, reference_is_the_learner, with_lora
+from .pretrained import read_empty_model
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,16 @@ class ExpectedMemory:
         return f" on each of {self.ranks} ranks" if self.ranks > 1 else ""
 
 
-def expected_memory(config: Config, ranks: int) -> ExpectedMemory:
+def expected_memory(config: Config, ranks: int, model: Any = None) -> ExpectedMemory:
     """The pass is the longest row that the config sets a limit for, or `train.micro_batch_tokens` if more.
 
-    Without that key it is a CPU's default. A GPU takes more only if it has room.
+    Without that key it is a CPU's default. A GPU takes more only if it has room. A `model` takes the place of
+    the config's.
     """
     if ranks > 1 and config.model.load_in_4bit:
         raise ValueError("model.load_in_4bit does not go with several ranks")
-    footprint = Footprint(empty_model(config), ranks, config.model.load_in_4bit)
+    model = empty_model(config) if model is None else model
+    footprint = footprint_of(config, model, ranks)
     context = config.rollout.max_context_tokens or config.data.max_prompt_tokens or 0
     tokens = max(context + config.rollout.max_new_tokens, config.train.micro_batch_tokens or TOKENS_ON_CPU)
     parts = {"weights": footprint.weights, "gradients": footprint.gradients}
@@ -66,15 +67,17 @@ def expected_memory(config: Config, ranks: int) -> ExpectedMemory:
     return ExpectedMemory(parts, tokens, slope, ranks)
 
 
+def footprint_of(config: Config, model: Any, ranks: int = 1) -> Footprint:
+    return Footprint(model, ranks, config.model.load_in_4bit and not getattr(model, "is_quantized", False))
+
+
 def empty_model(config: Config) -> Any:
     """The learner's model on the meta device, never in 4 bits. No file of weights is read."""
-    name, is_bf16 = config.model.name, config.model.precision == "bf16"
+    name, is_bf16 = model_source(config), config.model.precision == "bf16"
     dtype = torch.bfloat16 if is_bf16 and config.lora.enabled else torch.float32
-    base = adapter_base(name) or name
     # Loading the real model gives the same warnings.
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        with explained(name):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype=dtype)
+        model = read_empty_model(name, dtype, config.model.trust_remote_code)
         if config.model.activation_checkpointing:
             getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         if config.lora.enabled:

@@ -1,4 +1,4 @@
-"""From a config to its model and its policy, with the options for memory and precision."""
+"""From a config to its model, with the options for memory and precision."""
 
 import copy
 from dataclasses import replace
@@ -9,14 +9,10 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, set_seed
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils.logging import disable_progress_bar
 
 from ...modules.model.patching import compile_layer, use_mixed_precision
-from ...modules.model.tensor_files import keep_on_disk
 from ...modules.model.unwrapping import is_packed
-from ...modules.policies.base import BasePolicy
-from ...modules.policies.transformers import TransformersPolicy
-from ...modules.sharding import is_sharded, shard_model
+from ...modules.sharding import shard_model
 from ...utils.checks import require_extra
 from ..config.schema import Config
 from ..distributed import join_ranks, rank_count
@@ -24,6 +20,7 @@ from ..memory import LOADING, advising
 from ..runs.adapters import AdapterRecord, check_adapter_reloads, with_adapter
 from ..runs.snapshots import generators_untouched
 from .pretrained import adapter_base, read_model, read_tokenizer
+from .revisions import commit_of, located
 
 
 def find_device(name: str, key: str) -> torch.device:
@@ -35,8 +32,12 @@ def find_device(name: str, key: str) -> torch.device:
         raise ValueError(f"{key}={name} is not available: {str(error).splitlines()[0]}") from None
 
 
+def model_source(config: Config, weights: bool = False) -> str:
+    return located(config.model.name, config.model.revision, weights)
+
+
 def load_tokenizer(config: Config) -> Any:
-    return read_tokenizer(config.model.name)
+    return read_tokenizer(model_source(config), config.model.trust_remote_code)
 
 
 def load_model(config: Config) -> tuple[Any, Any]:
@@ -73,7 +74,7 @@ def load_whole(
     settings = config.model
     is_bf16 = settings.precision == "bf16"
     dtype = torch.bfloat16 if is_bf16 and config.lora.enabled else torch.float32
-    if config.lora.enabled and config.lora.export == "adapter" and adapter_base(settings.name):
+    if config.lora.enabled and config.lora.export == "adapter" and adapter_base(model_source(config)):
         raise ValueError(
             f"model.name={settings.name} is an adapter itself, so a new one alone would not give the trained "
             "model: set lora.export=merged"
@@ -81,7 +82,9 @@ def load_whole(
     if settings.load_in_4bit:
         model = _load_in_4bit(config, dtype, device)
     else:
-        model = read_model(settings.name, dtype, lazily).to(device)
+        model = read_model(model_source(config, weights=True), dtype, lazily, settings.trust_remote_code).to(
+            device
+        )
     if settings.activation_checkpointing:
         # transformers renamed this in the range of releases that we support.
         enable = (
@@ -92,6 +95,13 @@ def load_whole(
         model = with_adapter(model, adapter)
     elif config.lora.enabled:
         model = with_lora(model, config)
+    if settings.revision is not None:
+        # A saved adapter is to name its base on the hub, and not in this machine's cache.
+        for one in getattr(model, "peft_config", {}).values():
+            one.base_model_name_or_path, one.revision = (
+                settings.name,
+                commit_of(settings.name, settings.revision),
+            )
     if settings.compile:
         _compile_layers(model)
     return use_mixed_precision(model) if is_bf16 else model
@@ -102,7 +112,8 @@ def _load_in_4bit(config: Config, dtype: torch.dtype, device: torch.device) -> A
     quantization = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
-    model = read_model(config.model.name, dtype, quantization_config=quantization, device_map=device)
+    name, trusted = model_source(config, weights=True), config.model.trust_remote_code
+    model = read_model(name, dtype, trusted=trusted, quantization_config=quantization, device_map=device)
     for module in model.modules():
         # On some CPUs, the first pass without gradients would repack a layer for a kernel that has none.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -174,10 +185,13 @@ def samples_beside_learner(config: Config) -> bool:
 
 
 def for_workers(config: Config) -> Config:
-    """Those of a Ray cluster start in another folder."""
-    if not Path(config.model.name).is_dir():
-        return config
-    return replace(config, model=replace(config.model, name=str(Path(config.model.name).resolve())))
+    """Those of a Ray cluster start in another folder, and a branch may have moved when one starts again."""
+    model = config.model
+    if Path(model.name).is_dir():
+        model = replace(model, name=str(Path(model.name).resolve()))
+    elif model.revision is not None:
+        model = replace(model, revision=commit_of(model.name, model.revision))
+    return replace(config, model=model)
 
 
 def load_for_sampler(config: Config, key: str, device: str | None) -> Any:
@@ -186,64 +200,3 @@ def load_for_sampler(config: Config, key: str, device: str | None) -> Any:
     default = "auto" if has_own_gpus and config.model.device != "cpu" else config.model.device
     with generators_untouched():
         return load_whole(config, find_device(device or default, key))
-
-
-_SHARE_OF_OWN_GPU = 0.85
-
-
-def make_policy(config: Config, model: nn.Module, tokenizer: Any) -> BasePolicy:
-    """A `TransformersPolicy` on the learner's model or on a copy of it, or a `VLLMPolicy`."""
-    if is_sharded(model) and config.rollout.backend == "vllm":
-        # Weights only pass through this model on their way to the servers, so none need stay in memory.
-        with generators_untouched():
-            on_disk = load_whole(config, torch.device("cpu"), lazily=True)
-        keep_on_disk(on_disk.state_dict(keep_vars=True).values())
-        return _policy_on(config, on_disk, tokenizer)
-    if is_sharded(model):
-        return load_policy(config)
-    if config.rollout.device is not None:
-        model = frozen_copy(config, model, config.rollout.device, "rollout.device")
-    return _policy_on(config, model, tokenizer)
-
-
-def load_policy(config: Config) -> BasePolicy:
-    """A policy on a model of its own, as a worker needs it."""
-    disable_progress_bar()
-    # An engine has its own copy on the GPU, and weights only pass through this one.
-    device = "cpu" if config.rollout.backend == "vllm" else config.rollout.device
-    return _policy_on(config, load_for_sampler(config, "rollout.device", device), load_tokenizer(config))
-
-
-def _policy_on(config: Config, model: nn.Module, tokenizer: Any) -> BasePolicy:
-    names = (
-        "max_new_tokens",
-        "temperature",
-        "top_k",
-        "top_p",
-        "stop",
-        "micro_batch_size",
-        "micro_batch_tokens",
-    )
-    options = {name: getattr(config.rollout, name) for name in names}
-    options["seed"] = config.seed
-    if end_of_turn := config.prompt.conventions.get("end_of_turn"):
-        options["stop"] = [*options["stop"], end_of_turn]
-    if config.rollout.backend == "transformers":
-        return TransformersPolicy(model, tokenizer, cuda_graphs=config.rollout.cuda_graphs, **options)
-    from ...modules.policies.vllm.policy import VLLMPolicy
-
-    return VLLMPolicy(model, tokenizer, engine=_make_engine(config), **options)
-
-
-def _make_engine(config: Config) -> Any:
-    from ...modules.policies.vllm.local import VLLMEngine
-    from ...modules.policies.vllm.servers import VLLMServers
-
-    vllm = config.vllm
-    if not vllm.servers and not vllm.urls:
-        own: dict[str, Any] = {"sleep": False} if config.mode == "async" else {}
-        if config.workers.gpus or config.ray.gpus:
-            own["gpu_memory_utilization"] = _SHARE_OF_OWN_GPU * min(1, config.ray.gpus or 1)
-        return VLLMEngine(**own | vllm.options)
-    own = {name: value for name, value in vars(vllm).items() if name not in ("servers", "urls", "options")}
-    return VLLMServers(vllm.urls or vllm.servers, **own, **vllm.options)

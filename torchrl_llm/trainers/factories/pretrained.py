@@ -2,6 +2,9 @@
 
 The name may be that of a PEFT adapter. The adapter is then merged into its base, so that training, the
 reference model and the saved model all start from the fine-tuned weights.
+
+Code that comes with a model runs only if it is `trusted`. transformers is always told which, since it would
+otherwise ask on the terminal.
 """
 
 import copy
@@ -22,61 +25,88 @@ from ...modules.model.lazy import computed
 from ...modules.model.origin import assemble, folder_with_weights, local_folder, open_lazily, plain_config
 from ...modules.model.unwrapping import plain_weights
 from ...modules.model.weights import drop_tied
+from .revisions import located
 
 logger = logging.getLogger("torchrl_llm")
 
+_NAMING_CODE = ("config.json", "tokenizer_config.json")
 
-def read_tokenizer(name: str) -> Any:
+
+def read_tokenizer(name: str, trusted: bool = False) -> Any:
     """An adapter that was saved without a tokenizer has that of its base."""
     base = adapter_base(name)
-    with explained(name):
+    with explained(name, trusted):
         try:
-            return AutoTokenizer.from_pretrained(name)
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
         except (OSError, ValueError):
             if base is None or local_folder(name, "tokenizer_config.json"):
                 raise
-    return read_tokenizer(base)
+    return read_tokenizer(base, trusted)
 
 
-def read_model(name: str, dtype: torch.dtype, lazily: bool = False, **options: Any) -> Any:
+def read_model_config(name: str, trusted: bool = False) -> Any:
+    """An adapter has that of its base."""
+    base = adapter_base(name) or name
+    with explained(name, trusted):
+        return AutoConfig.from_pretrained(base, trust_remote_code=trusted)
+
+
+def read_empty_model(name: str, dtype: torch.dtype, trusted: bool = False) -> Any:
+    """The model on the meta device, from its config alone."""
+    config = read_model_config(name, trusted)
+    with explained(name, trusted), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trusted)
+
+
+def read_model(
+    name: str, dtype: torch.dtype, lazily: bool = False, trusted: bool = False, **options: Any
+) -> Any:
     """The model, with `from_pretrained`'s options. `lazily` leaves plain weights on the disk."""
-    base = adapter_base(name)
-    with explained(name):
+    base = adapter_base(name, weights=True)
+    with explained(name, trusted):
         if (folder := local_folder(name, "generation_config.json")) is not None:
             # transformers would pass over a damaged one, and with it the model's stop tokens.
             json.loads((folder / "generation_config.json").read_bytes())
-        on_disk, missing = _left_on_disk(base or name, dtype) if lazily else (None, [])
+        on_disk, missing = _left_on_disk(base or name, dtype, trusted) if lazily else (None, [])
         if lazily and on_disk is None:
             logger.warning("%s is loaded whole: its files are quantised, or cannot be read in parts", name)
         if missing:
             logger.warning("%s lacks %d weights, which start at random: %s", name, len(missing), missing[:3])
         if base is not None:
-            return _with_adapter_merged(name, dtype, on_disk, **options)
+            return _with_adapter_merged(name, base, dtype, on_disk, trusted, **options)
         if on_disk is not None:
             return on_disk
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trusted, **options)
 
 
-def adapter_base(name: str) -> str | None:
-    """The base model that an adapter names, or None if `name` is not an adapter."""
+def adapter_base(name: str, weights: bool = False) -> str | None:
+    """The base model of an adapter, in the revision that the adapter names. None for any other model."""
     with explained(name):
         if (path := find_adapter_config_file(name)) is None:
             return None
         if Path(name, "config.json").exists():  # The base is in the same folder.
             return name
-        if not (base := json.loads(Path(path).read_bytes()).get("base_model_name_or_path")):
+        settings = json.loads(Path(path).read_bytes())
+        if not (base := settings.get("base_model_name_or_path")):
             raise ValueError(f"{path} does not name its base model in base_model_name_or_path")
-        return base
+        return located(base, settings.get("revision"), weights)
 
 
-def _with_adapter_merged(name: str, dtype: torch.dtype, on_disk: Any, **options: Any) -> Any:
+def _with_adapter_merged(
+    name: str, base_name: str, dtype: torch.dtype, on_disk: Any, trusted: bool, **options: Any
+) -> Any:
     """The merge comes before any quantisation, which would otherwise round the adapter away.
 
     Over a base that is `on_disk`, each weight is merged when it is used.
     """
     if on_disk is None:
-        adapted, report = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
-        base = _left_on_disk(adapted.name_or_path, dtype)[0]
+        # Given the adapter's name, transformers would take its base from the main branch.
+        adapted, report = AutoModelForCausalLM.from_pretrained(
+            base_name, dtype=dtype, trust_remote_code=trusted, output_loading_info=True
+        )
+        if base_name != name:
+            report = vars(adapted.load_adapter(name, dtype=dtype))
+        base = _left_on_disk(adapted.name_or_path, dtype, trusted)[0]
     else:
         base = copy.copy(on_disk)  # Loading an adapter replaces the record of the base's conversions.
         adapted, report = on_disk, vars(on_disk.load_adapter(name, dtype=dtype))
@@ -93,14 +123,16 @@ def _with_adapter_merged(name: str, dtype: torch.dtype, on_disk: Any, **options:
     return model
 
 
-def _left_on_disk(name: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
+def _left_on_disk(name: str, dtype: torch.dtype, trusted: bool) -> tuple[Any, list[str]]:
     """The model, and the weights that its files lack. None if only a real load can read or expand those."""
     if (folder := folder_with_weights(name)) is None:
         return None, []
-    if hasattr(config := AutoConfig.from_pretrained(folder), "quantization_config"):
+    if hasattr(
+        config := AutoConfig.from_pretrained(folder, trust_remote_code=trusted), "quantization_config"
+    ):
         return None, []
     with torch.device("meta"), torch.random.fork_rng([]):
-        kind = type(AutoModelForCausalLM.from_config(config))
+        kind = type(AutoModelForCausalLM.from_config(config, trust_remote_code=trusted))
     model, missing = open_lazily(kind, folder, dtype=dtype)
     model.name_or_path = model.config.name_or_path = name
     if (folder / "generation_config.json").exists():
@@ -109,7 +141,7 @@ def _left_on_disk(name: str, dtype: torch.dtype) -> tuple[Any, list[str]]:
 
 
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def explained(name: str, trusted: bool = True) -> Iterator[None]:
     """Libraries raise many kinds of error on a damaged file, and most do not name it."""
     try:
         yield
@@ -120,7 +152,17 @@ def explained(name: str) -> Iterator[None]:
                 raise ValueError(f"model.name={name} did not load: {damage}. {_way_on(source)}") from error
         if not isinstance(error, OSError | ValueError):
             raise
-        raise ValueError(f"model.name={name} did not load: {str(error).partition(chr(10))[0]}") from error
+        reason = str(error).partition("\n")[0]
+        if not trusted and any(map(_has_own_code, _sources(name))):
+            reason = (
+                f"{reason.rstrip(' .')}. To run the code that it comes with, set model.trust_remote_code=true"
+            )
+        raise ValueError(f"model.name={name} did not load: {reason}") from error
+
+
+def _has_own_code(name: str) -> bool:
+    files = [folder / file for file in _NAMING_CODE if (folder := local_folder(name, file))]
+    return any("auto_map" in json.loads(path.read_bytes()) for path in files)
 
 
 def _way_on(name: str) -> str:
@@ -135,7 +177,8 @@ def _sources(name: str) -> Iterator[str]:
     """The name and then, if it is an adapter whose own files are whole, that of its base."""
     yield name
     if (folder := local_folder(name, "adapter_config.json")) is not None:
-        yield json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path") or name
+        settings = json.loads((folder / "adapter_config.json").read_bytes())
+        yield located(settings.get("base_model_name_or_path") or name, settings.get("revision"))
 
 
 def damaged_file(folder: Path) -> str | None:

@@ -26,6 +26,7 @@ import filelock
 from ...utils.files import UNFINISHED, flush, remove_folder, write_whole
 from ..config.loading import config_text
 from ..config.schema import Config
+from ..config.validation import with_implied_top_k
 from ..report import read_metrics
 from .code import describe_code, warn_of_edits
 from .record import FORMAT, allowed_changes, read_record
@@ -116,7 +117,7 @@ class RunFolder:
             )
         self.record["format"] = FORMAT
         self._write_record()
-        config = replace(self._config, run=replace(self._config.run, resume=False))
+        config = replace(with_implied_top_k(self._config), run=replace(self._config.run, resume=False))
         write_whole(self.path / "config.yaml", config_text(config))
         write_whole(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in self.history))
         for line in self.history:

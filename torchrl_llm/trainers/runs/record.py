@@ -10,7 +10,7 @@ from typing import Any
 
 from ..config.loading import _KEY_TYPES, read_config
 from ..config.schema import Config
-from ..config.validation import validate
+from ..config.validation import validate, with_implied_top_k
 from .code import CODE_KEYS, check_code, entries_of, find_code, rebased_path
 
 FORMAT = 2
@@ -50,8 +50,9 @@ def read_record(run: Path) -> dict[str, Any]:
 _LOCATIONS = ("model.name", "data.train", "data.eval")
 _FREE = re.compile(
     r"(run|log|checkpoint|workers|ray|vllm)\..*|.*micro_batch.*|.*device|.*timeout|max_staleness|callbacks"
-    r"|train\.(steps|lr|max_grad_norm)|model\.(compile|activation_checkpointing)|rollout\.backend"
-    r"|lora\.export|scoring\.workers|eval\.(every|samples|temperature)"
+    r"|train\.(steps|lr|max_grad_norm)|model\.(compile|activation_checkpointing|trust_remote_code)"
+    r"|rollout\.(backend|lockstep|cuda_graphs)|lora\.export|scoring\.workers"
+    r"|eval\.(every|samples|temperature|top_k|top_p)"
 )
 
 
@@ -87,16 +88,16 @@ def load_run(run: str | Path, changes: Sequence[str] = ()) -> Config:
 
 def allowed_changes(run: Path, config: Config) -> dict[str, Any]:
     """How the config differs from the run's, as [before, after] by key. Raises for what may not change."""
-    record = read_record(run)
+    record, config = read_record(run), with_implied_top_k(config)
     saved = read_config((), (run / "config.yaml").absolute())
+    # A copy in a folder has no revision.
+    locations = [*_LOCATIONS, *["model.revision"] * os.path.isdir(config.model.name)]
     pairs = {key: [attrgetter(key)(saved), attrgetter(key)(config)] for key in _KEY_TYPES}
     changes = {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and not key.startswith("run.")}
     refused = [
         f"{key} (from {before!r:.60} to {after!r:.60})"
         for key, (before, after) in changes.items()
-        if not _FREE.fullmatch(key)
-        and key not in _LOCATIONS
-        and _meaning(key, before) != _meaning(key, after)
+        if not _FREE.fullmatch(key) and key not in locations and _meaning(key, before) != _meaning(key, after)
     ]
     if (saved.eval.every == 0) != (config.eval.every == 0):
         refused.append("eval.every to or from 0, which decides whether prompts are held out")

@@ -1,0 +1,1 @@
+"""From a config to what samples: its policy, the GPUs that it runs on, and its engine's sizes."""

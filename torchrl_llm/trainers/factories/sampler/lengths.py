@@ -1,0 +1,99 @@
+"""Works out vLLM's `max_model_len` from the longest context and response that a run can have."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from torchrl.envs import Compose, TransformedEnv
+
+from ....data.rows import read
+from ....envs.llm_env import LLMEnv
+from ....tasks.task import Prompts
+from ...config.schema import Config
+from ...config.validation import has_turns
+from ..env import chat_format_options, dialogue_transforms
+
+WHAT_FITS = -1
+"""With this, vLLM takes the model's own limit or, if that is less, what its cache can hold."""
+# A higher limit costs no memory, and leaves room for a script's own templates and turns.
+_LEAST = 4096
+_MEASURED_AT_ONCE = 128
+
+
+def max_model_len(config: Config, model_config: Any, tokenizer: Any, prompts: Prompts | None) -> int:
+    """`prompts` are all that will be sampled, for training and evaluation. None if they are not known.
+
+    A `vllm.options.max_model_len` is kept, unless it is too short for one of the prompts.
+    """
+    response = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+    if (given := config.vllm.options.get("max_model_len")) is not None:
+        check_given_length(config, tokenizer, prompts or [])
+        return given
+    context = config.data.max_prompt_tokens
+    if context is None and prompts:
+        context = longest_prompt(config, tokenizer, prompts, _LEAST - response)
+    if context is None or (has_turns(config) and config.rollout.max_context_tokens is None):
+        return WHAT_FITS
+    needed = max(context, config.rollout.max_context_tokens or 0) + response
+    positions = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(positions, int) or positions <= 0:
+        return max(needed, _LEAST)
+    if needed > positions and needed > _LEAST:
+        warnings.warn(
+            f"a context and its response may come to {needed:,} tokens, but the model has {positions:,} "
+            "positions, and vLLM refuses more: see data.max_prompt_tokens and rollout.max_new_tokens",
+            stacklevel=2,
+        )
+        return WHAT_FITS  # A scaled RoPE may reach further than its config says.
+    return min(max(needed, _LEAST), positions)
+
+
+def check_given_length(config: Config, tokenizer: Any, prompts: Prompts) -> None:
+    given = config.vllm.options.get("max_model_len")
+    if not isinstance(given, int) or given == WHAT_FITS:  # A server also takes such as "8k".
+        return
+    # Only the smaller limit on responses is sure to meet the longest prompt.
+    limits = config.rollout.max_new_tokens, config.eval.max_new_tokens or config.rollout.max_new_tokens
+    prompt = longest_prompt(config, tokenizer, prompts, given - min(limits))
+    if (needed := max(prompt + min(limits), 1 + max(limits))) > given:
+        raise ValueError(
+            f"vllm.options.max_model_len={given} is too short, since a prompt and its response come to "
+            f"{needed} tokens: leave it out, or lower data.max_prompt_tokens or rollout.max_new_tokens"
+        )
+
+
+def longest_prompt(config: Config, tokenizer: Any, prompts: Prompts, enough: int = 0) -> int:
+    """The tokens of the longest prompt with its templates, of those that `data.max_prompt_tokens` lets in.
+
+    It is exact if it is over `enough`, and else at most that. No text has more tokens than bytes, so prompts
+    are measured from the largest down, until the rest are too small to matter.
+    """
+    template, limit = config.prompt.template, config.data.max_prompt_tokens
+
+    def size(prompt: dict[str, Any]) -> int:
+        uses = {name: template.count(f"{{{name}}}") or name == "prompt" for name in prompt}
+        return sum(
+            count * len(str(prompt[name]).encode(errors="replace")) for name, count in uses.items() if count
+        )
+
+    ordered = sorted(prompts, key=size, reverse=True)
+    # The smallest prompt's tokens are more than those of the wording that all have in common.
+    wording, longest = max(_lengths(config, tokenizer, ordered[-1:]), default=0), 0
+    for start in range(0, len(ordered), _MEASURED_AT_ONCE):
+        if wording + size(ordered[start]) <= max(longest, enough):
+            break
+        lengths = _lengths(config, tokenizer, ordered[start : start + _MEASURED_AT_ONCE])
+        longest = max([longest, *(length for length in lengths if limit is None or length <= limit)])
+    return longest
+
+
+def _lengths(config: Config, tokenizer: Any, prompts: Prompts) -> list[int]:
+    if not prompts:
+        return []
+    env = LLMEnv(
+        prompts, tokenizer, prompts_per_batch=len(prompts), shuffle=False, **chat_format_options(config)
+    )
+    # An interaction would begin a game. The run's own env gives any warnings.
+    with warnings.catch_warnings(action="ignore"):
+        rows = TransformedEnv(env, Compose(*dialogue_transforms(replace(config, interaction=None)))).reset()
+    return [len(read(row, "context")) for row in rows]
