@@ -115,9 +115,14 @@ def _copy_streamed(source: StreamedWeights, target: nn.Module) -> None:
         check_same_names({}, dict.fromkeys(missing.values()))
 
 
+def is_sent_merged(model: nn.Module) -> bool:
+    """Whether an engine gets this model's adapter merged in. It cannot load one of stacked experts."""
+    return any("base_layer" in one._modules and hasattr(one, "parameter_name") for one in model.modules())
+
+
 def checkpoint_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Yield the base weights as a checkpoint names and splits them, gathered and dequantised."""
-    weights = plain_weights(model, dtype, merged=False)
+    weights = plain_weights(model, dtype, merged=is_sent_merged(model))
     for name, tensor in revert_weight_conversion(inner_model(model), weights).items():
         yield name, computed(tensor)
 
@@ -125,7 +130,7 @@ def checkpoint_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[s
 def write_checkpoint(model: nn.Module, dtype: torch.dtype, folder: Path) -> None:
     """Write the config and the base weights in `dtype`, for an engine to load."""
     inner = inner_model(model)
-    weights = revert_weight_conversion(inner, plain_weights(model, dtype, merged=False))
+    weights = revert_weight_conversion(inner, plain_weights(model, dtype, merged=is_sent_merged(model)))
     _write(inner, plain_config(inner, dtype), weights, folder)
 
 
