@@ -18,13 +18,22 @@ import torchrl_llm as llm
 GROUP_SIZE, NEW_TOKENS = 8, 64
 
 
+class InstantBackend(list):
+    add, close = list.extend, list.clear
+
+    def advance(self):
+        done, self[:] = self[:], []
+        for one in done:
+            one.tokens, one.log_probs, one.versions = ([value] * NEW_TOKENS for value in (500, -1.0, 0))
+            one.finish_reason = "length"
+        return done
+
+
 class InstantPolicy(llm.TransformersPolicy):
     """Reads and writes rows as ever, but leaves the model out."""
 
-    def _complete(self, groups):
-        for sample in (sample for _, group in groups for sample in group):
-            sample.tokens, sample.log_probs = [500] * NEW_TOKENS, [-1.0] * NEW_TOKENS
-            sample.finish_reason = "length"
+    def _backend(self, version, wake):
+        return InstantBackend()
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:

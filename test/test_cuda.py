@@ -22,13 +22,15 @@ from helpers import (
 from loss_cases import flat, make_episodes
 from modules.attention.test_kept_prefixes import with_advantages
 from modules.attention.test_tree_attention import RULES, errors_of, random_tree
+from modules.decoding.test_decoders import decoder_of, exercise
 
 from torchrl_llm import GRPOLoss, ImportanceCorrection, TransformersPolicy, use_mixed_precision
 from torchrl_llm.modules.attention import tiles, tree_attention
 from torchrl_llm.modules.attention.interface import Mask, Scores
 from torchrl_llm.modules.attention.kernels import CudaEfficient, CudaFlash, Kernel
 from torchrl_llm.modules.attention.tree import PrefixTree
-from torchrl_llm.modules.capabilities import find_capabilities
+from torchrl_llm.modules.capabilities import can_capture, find_capabilities
+from torchrl_llm.modules.decoding.graphs import Graphs
 from torchrl_llm.modules.model.head import Head, LogitMap
 
 pytestmark = [
@@ -63,6 +65,15 @@ def test_sampler_and_scorer_are_exact(name, tokenizer):
     assert_scorer_is_exact(model, random_tree_rows(random.Random(0), 10), micro_batch_size=4)
     policy = TransformersPolicy(model, tokenizer, max_new_tokens=20, seed=0)
     assert_sampler_is_exact(model, policy(stack(row(prompt) for prompt in [[3] * 14, [4, 5]] * 4)))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "lfm2", *map(in_sweep, ["llama", "qwen3_5_text"])])
+def test_replayed_decode_steps_are_exact(name):
+    decoder = decoder_of(model := tiny_model(name).cuda())
+    assert can_capture(model)
+    decoder.graphs = Graphs(model.device)
+    exercise(model, decoder, seed=1, steps=20, joins=0.15, lengths=(5, 15))
+    assert any(entry.graph for entry in decoder.graphs._entries.values())
 
 
 def test_the_loss_gives_the_cpus_gradient(model):

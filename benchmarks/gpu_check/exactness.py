@@ -11,7 +11,6 @@ import torch
 from sides.job import enable_checkpointing
 from tensordict import TensorDict, lazy_stack
 from torch import Tensor
-from torchrl_llm.modules.attention.decode import CacheDecoder
 
 from torchrl_llm import GRPOLoss, TransformersPolicy, compute_log_probs, use_mixed_precision
 from torchrl_llm.modules import scorer
@@ -110,7 +109,7 @@ def compare(check: Check, checker: Checker, case: Case, bf16: bool) -> None:
     capabilities = find_capabilities(model)
     if not capabilities.packed:
         check.note("the probe chose padded rows", FELL_BACK)
-    if not (capabilities.shares_prompts or (capabilities.mixers and capabilities.decoder is CacheDecoder)):
+    if not capabilities.decoder.is_packed:
         check.note(f"the probe chose {capabilities.decoder.__name__}", FELL_BACK)
     batch = models.as_batch(rows, right)
     with torch.no_grad():

@@ -1,7 +1,5 @@
 """torchrl_llm, at its defaults."""
 
-import dataclasses
-
 import torch
 from peft import LoraConfig, get_peft_model
 from torchrl.data import LazyStackStorage, ReplayBuffer
@@ -26,11 +24,11 @@ class Reply(Transform):
 
 
 class UnevenPolicy(llm.TransformersPolicy):
-    def _complete(self, groups):
-        samples = [sample for _, group in groups for sample in group]
-        for sample, length in zip(samples, job.lengths, strict=True):
-            sample.stop = dataclasses.replace(sample.stop, max_new_tokens=length)
-        super()._complete(groups)
+    def _requests(self, rows, seeds=None):
+        requests = super()._requests(rows, seeds)
+        for request, length in zip(requests, job.lengths, strict=True):
+            request.max_new_tokens = length
+        return requests
 
 
 def reward(response, answer, finish_reason):

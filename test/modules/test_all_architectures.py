@@ -6,12 +6,14 @@ import random
 import pytest
 import torch
 from helpers import assert_sampler_is_exact, assert_scorer_is_exact, random_tree_rows, row, stack
+from modules.decoding.test_decoders import decoder_of, exercise
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from torchrl_llm import GRPOLoss, TransformersPolicy, compute_log_probs
 from torchrl_llm.modules.capabilities import find_capabilities
+from torchrl_llm.modules.decoding.recurrent import RecurrentDecoder
 from torchrl_llm.trainers import load_config
 from torchrl_llm.trainers.factories.model import load_whole
 from torchrl_llm.trainers.runs.export import save_model
@@ -113,7 +115,7 @@ def test_architecture_is_exact(name, record_property):
     paths = find_capabilities(model)
     record_property("path", "padded" if not paths.packed else "hybrid" if paths.mixers else "shared")
     record_property("decoder", paths.decoder.__name__)
-    assert paths.mixers or name not in HYBRIDS
+    assert (paths.mixers and paths.decoder is RecurrentDecoder) or name not in HYBRIDS
     record_property("chunked_head", paths.logit_map is not None)
     assert_scorer_is_exact(model, random_tree_rows(random.Random(0), 8, vocabulary=128), micro_batch_size=5)
     # The prompt is kept, and the last row's pass has a single token.
@@ -125,6 +127,7 @@ def test_architecture_is_exact(name, record_property):
     prompts = [list(range(3, 17))] * 3 + [[5, 9, 4]] * 2
     policy = TransformersPolicy(model, Digits(), max_new_tokens=14, temperature=0.7, seed=0)
     assert_sampler_is_exact(model, policy(stack(row(prompt) for prompt in prompts)))
+    exercise(model, decoder_of(model), seed=0, steps=14)
 
 
 # Stacked experts, a vision tower, a text model inside a larger config, and transposed layers.

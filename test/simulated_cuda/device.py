@@ -92,6 +92,7 @@ class Device(TorchDispatchMode):
     Attributes:
         launches: how often each operator has run, views and allocations aside.
         waits: how often each has made the host wait, by a copy in either direction or for a result.
+        uploads: the number of copies to the device with `non_blocking`, for which the host does not wait.
         live: the bytes of all tensors on the device.
         peak: the most that `live` has been, with the attention kernels' workspaces.
         capacity: an allocation beyond this raises `torch.OutOfMemoryError`.
@@ -100,10 +101,11 @@ class Device(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.capacity, self.live, self._sizes, self._home = 80 << 30, 0, {}, "cpu"
+        self.capturing, self.sync_debug_mode = None, 0
         self.reset()
 
     def reset(self):
-        self.launches, self.waits, self.peak = Counter(), Counter(), self.live
+        self.launches, self.waits, self.uploads, self.peak = Counter(), Counter(), 0, self.live
 
     @contextmanager
     def dry(self):
@@ -135,7 +137,11 @@ class Device(TorchDispatchMode):
         if is_here and strays and name != "copy_":
             _check_devices(operator, name, args, strays)
         if _waits(name, args, bool(strays), ends_here):
-            self.waits[name] += 1
+            is_upload = _is_upload_without_waiting(name, args, kwargs, ends_here)
+            if self.capturing or (self.sync_debug_mode == "error" and not is_upload):
+                raise RuntimeError(f"{name} is a synchronizing CUDA operation")
+            self.uploads += is_upload
+            self.waits.update([] if is_upload else [name])
         elif not operator.is_view and name not in _LAUNCH_NOTHING:
             self.launches[name] += 1
 
@@ -143,7 +149,11 @@ class Device(TorchDispatchMode):
             inner_kwargs["device"] = torch.device(self._home)
         if self._home == "meta" and (name == "_local_scalar_dense" or not ends_here):
             inner_args = _each(lambda one: torch.zeros_like(one, device="cpu"), inner_args)
-        result = STAND_INS.get(operator, operator)(*inner_args, **inner_kwargs)
+        function = STAND_INS.get(operator, operator)
+        if self.capturing:
+            result = self.capturing.record(operator, function, inner_args, inner_kwargs)
+        else:
+            result = function(*inner_args, **inner_kwargs)
         if not ends_here:
             return result
         result = _each(lambda one: self._wrap(one, given if operator._schema.is_mutable else ()), result)
@@ -190,6 +200,12 @@ def _waits(name, args, has_strays, ends_here):
         indices = [one for one in args[1] if one is not None]
         return any(one.dtype == torch.bool or not isinstance(one, DeviceTensor) for one in indices)
     return name in _WAIT or (name in ("copy_", "_to_copy") and (has_strays or not ends_here))
+
+
+def _is_upload_without_waiting(name, args, kwargs, ends_here):
+    if name == "copy_":
+        return isinstance(args[0], DeviceTensor) and args[2:] == (True,)
+    return name == "_to_copy" and ends_here and bool(kwargs.get("non_blocking"))
 
 
 DEVICE = Device()

@@ -1,5 +1,6 @@
 """Makes torch report the simulated device: in C++ through presence.cpp, and in `torch.cuda`."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,6 +14,7 @@ import torch
 import torch._dynamo  # It lists the functions of torch.cuda as it loads, and must see the real ones.
 
 from .device import DEVICE, Device
+from .graphs import Graph, Stream
 
 _SOURCE = Path(__file__).with_name("presence.cpp")
 
@@ -64,7 +66,12 @@ def _cuda_functions():
         **dict.fromkeys(["current_device", "_exchange_device", "_maybe_exchange_device"], returning(0)),
         **dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: DEVICE.live),
         "device_count": returning(1),
-        "is_current_stream_capturing": returning(False),
+        **dict.fromkeys(["Stream", "current_stream"], Stream),
+        "stream": contextlib.nullcontext,
+        "CUDAGraph": Graph,
+        "is_current_stream_capturing": lambda: DEVICE.capturing is not None,
+        "get_sync_debug_mode": lambda: DEVICE.sync_debug_mode,
+        "set_sync_debug_mode": functools.partial(setattr, DEVICE, "sync_debug_mode"),
         "get_rng_state": returning(torch.zeros(16, dtype=torch.uint8)),  # It draws from the CPU's generator.
         "get_device_properties": properties,
         "max_memory_allocated": lambda device=None: DEVICE.peak,

@@ -272,7 +272,7 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_three_in_a_row_stop_the_ru
 @pytest.mark.parametrize(
     ("phase", "setting"),
     [
-        ("_complete", "rollout.micro_batch_size"),
+        ("_backend", "rollout.micro_batch_size"),
         ("prepare", "train.forward_micro_batch_tokens"),
         ("backward", "train.micro_batch_tokens"),
     ],
@@ -280,7 +280,7 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_three_in_a_row_stop_the_ru
 def test_running_out_of_memory_names_the_setting_to_lower(arguments, phase, setting):
     config = load_config(arguments("train.epochs=2 eval.every=0"))
     made = parts.make_parts(config)
-    owner = made["collector"].policy if phase == "_complete" else made["loss"]
+    owner = made["collector"].policy if phase == "_backend" else made["loss"]
     setattr(owner, phase, lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(torch.OutOfMemoryError, match=f"lower {setting}"):
         train(config, **made)

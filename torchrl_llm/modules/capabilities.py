@@ -171,7 +171,7 @@ class _Probe:
         spread = expected.std(-1).mean() + 0.1 * expected.mean(-1).abs().mean()
         error = (logits - expected).square().mean().sqrt()
         if not error <= self._tolerance * spread:
-            raise _Mismatch(f"its logits differ by {error:.2g} from those of a plain forward pass")
+            raise _Mismatch(f"its logits differ by {float(error):.2g} from those of a plain forward pass")
 
     def _fit_logit_map(self) -> LogitMap | None:
         """Make the head return known values, and infer the logit scale and soft cap from the result."""

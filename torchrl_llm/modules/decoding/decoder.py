@@ -1,5 +1,6 @@
 """What all decoders have in common: a batch of rows, which may change between any two steps."""
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -37,6 +38,7 @@ class Decoder:
 
     Attributes:
         rows: those that are running, in the order of their logits.
+        waiting: the caller's queue of rows that will join later, which a decoder may plan for.
         prefilled: how many tokens of contexts have been run. The last token of a response is not counted when
             the next turn runs it, since it was sampled here and has not been run before.
     """
@@ -48,6 +50,7 @@ class Decoder:
         self._model, self._head, self._most_tokens = model, head, most_tokens
         self.device = input_device(model)
         self.rows: list[Row] = []
+        self.waiting: deque[Row] = deque()
         self.prefilled = 0
 
     def advance(self, tokens: Tensor, joining: Sequence[Row]) -> Tensor:

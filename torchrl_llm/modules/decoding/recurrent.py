@@ -32,6 +32,7 @@ State = list[Tensor]
 
 # A pass of its own is made for a shared prefix if that is at least this share of what follows it.
 _WORTH_A_PASS = 1 / 16
+_SEEN_AHEAD = 1024
 
 
 class RecurrentDecoder(PagedDecoder):
@@ -101,10 +102,11 @@ class RecurrentDecoder(PagedDecoder):
 
     def _run(self, new: dict[Context, Path], cached: dict[Context, int]) -> tuple[Tensor, Tensor]:
         logits, found = self._step(), []
-        contexts = list(new)
+        contexts = [*new, *dict.fromkeys(row.context for row in itertools.islice(self.waiting, _SEEN_AHEAD))]
         for index, (context, path) in enumerate(new.items()):
             start, state = self._latest(context, len(context) - 1) if self.continues else (0, None)
-            forks = {cached[context], *(common_length(context, one) for one in contexts[index + 1 :])}
+            related = (one for one in contexts[index + 1 :] if one[: start + 1] == context[: start + 1])
+            forks = {cached[context], *(common_length(context, one) for one in related)}
             for end in sorted({*(forks if self.continues else ()), len(context)}):
                 if end - start > _WORTH_A_PASS * (len(context) - end):
                     last, state = self._prefill(context[:end], path, start, state)

@@ -51,7 +51,7 @@ class ContinuousBatcher:
         self._decoder = capabilities.decoder(model, Head(model, capabilities.logit_map), budget.tokens)
         if cuda_graphs and isinstance(self._decoder, PagedDecoder) and can_capture(model):
             self._decoder.graphs = Graphs(self._decoder.device)
-        self._waiting: deque[Request] = deque()
+        self._waiting = cast(deque[Request], self._decoder.waiting)
         self._contexts, self._reserved = DistinctTokens(), 0
         self._uniforms: dict[Request, list[float]] = {}
         self._casts: CastWeights | None = None
