@@ -9,6 +9,8 @@ ADDED = (70, 71)
 
 
 class GoOnAfterOddTokens(Transform):
+    independent_episodes = True
+
     def _step(self, tensordict, next_tensordict):
         for result in next_tensordict:
             if result["context"][-1] % 2:

@@ -1,79 +1,24 @@
-"""What the sync and async collectors share: playing episodes to their end, and yielding whole groups.
+"""What the sync and async collectors share: yielding whole groups, and saving the env's state.
 
 TorchRL's own collectors cut a stream into a fixed number of frames. GRPO needs every episode of a group, so a
-batch here is one reset of the env, played out.
+batch here is one reset of the env, which episodes.py plays out.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-import torch
 from tensordict import TensorDictBase
 from torchrl.collectors import BaseCollector
 from torchrl.data import RayReplayBuffer, ReplayBuffer
-from torchrl.envs import Compose, EnvBase, Transform, TransformedEnv
+from torchrl.envs import EnvBase
 
 from ..data.advantage import MCAdvantage
 from ..data.buffer_compat import check_capacity, link
-from ..data.rows import DONE, rows_of, stack_rows
-from ..envs.transforms.reward import scoring_whole_groups
-from ..modules.policies.base import BasePolicy
+from ..data.rows import stack_rows
+from ..envs.independence import layers_of as layers_of
 from ..utils.checks import check_count, check_format
-
-Policy = Callable[[TensorDictBase], TensorDictBase]
-
-
-@torch.no_grad()
-def play(env: EnvBase, policy: Policy, fail_after_turns: int) -> list[TensorDictBase]:
-    """One row a turn, episode after episode. Episodes that have ended cost the policy nothing."""
-    session = policy.session() if isinstance(policy, BasePolicy) else nullcontext()
-    with session, scoring_whole_groups(env) as pay_ended_groups:
-        return _play(env, policy, fail_after_turns, pay_ended_groups)
-
-
-def _play(
-    env: EnvBase, policy: Policy, fail_after_turns: int, after_step: Callable[[list[TensorDictBase]], None]
-) -> list[TensorDictBase]:
-    rows = rows_of(env.reset())
-    episodes: list[list[TensorDictBase]] = [[] for _ in rows]
-    running = list(range(len(rows)))
-    for _ in range(fail_after_turns):
-        answered = rows_of(policy(stack_rows(rows[index] for index in running)))
-        for index, row in zip(running, answered, strict=True):
-            rows[index] = row
-        batch = stack_rows(rows)
-        if len(running) < len(rows):
-            mask = torch.zeros(len(rows), dtype=torch.bool)
-            batch.set("_step", mask.index_fill_(0, torch.tensor(running), True))
-        stepped, following = env.step(batch), None
-        is_running = set(running)
-        after_step([row if i in is_running else episodes[i][-1] for i, row in enumerate(rows_of(stepped))])
-        if _has_step_hook(env):
-            stepped, following = env._post_step_mdp_hooks(stepped, env.step_mdp(stepped))
-        rows = rows_of(stepped)
-        for index in running:
-            episodes[index].append(rows[index].exclude("_step"))
-        running = [index for index in running if not rows[index].get(DONE).item()]
-        if not running:
-            return [row for episode in episodes for row in episode]
-        rows = rows_of(env.step_mdp(stepped) if following is None else following)
-    raise RuntimeError(
-        f"an episode has not ended after fail_after_turns={fail_after_turns}: add a StepCounter"
-    )
-
-
-def _has_step_hook(env: EnvBase) -> bool:
-    """Without one, the last turn needs no `step_mdp`, which copies every row."""
-    idle = [kind._post_step_mdp_hooks for kind in (Transform, Compose, TransformedEnv)]
-    parts = [env]
-    if isinstance(env, TransformedEnv):
-        if _has_step_hook(env.base_env):
-            return True
-        parts += env.transform.modules()
-    hooks = (getattr(part, "_post_step_mdp_hooks", None) for part in parts)
-    return any(hook is not None and getattr(hook, "__func__", hook) not in idle for hook in hooks)
+from .samplers import Policy as Policy
 
 
 class GroupCollector(BaseCollector):
@@ -177,8 +122,3 @@ def check_buffer(buffer: ReplayBuffer, group_size: int) -> None:
                 )
             check_capacity(buffer, group_size)
             link(buffer, transform)
-
-
-def layers_of(env: EnvBase) -> list[Any]:
-    """From the outside in. A `TransformedEnv` saves its transforms only, and not the env beneath them."""
-    return [env, *layers_of(env.base_env)] if isinstance(env, TransformedEnv) else [env]

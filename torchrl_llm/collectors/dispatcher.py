@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from tensordict import TensorDictBase
 
+from ..data.rows import read
 from ..data.serialization import pack_rows, unpack_rows
 from ..envs.llm_env import LLMEnv
 from .staleness import StalenessScheduler
@@ -109,13 +110,21 @@ class Dispatcher:
             raise RuntimeError(self.pool.error)
 
     def ask(self, rows: list[TensorDictBase], settings: dict[str, Any]) -> list[TensorDictBase]:
-        """The rows with responses, for which the workers share the work."""
-        shares = min(len(rows), max(1, len(self.pool.members)))
+        """The rows with the responses that the first call of a `variant` with these settings gives."""
+        seeds = [f"{settings['seed']}/{number}" for number in range(1, len(rows) + 1)]
+        return self.answer(rows, [settings] * len(rows), seeds)
+
+    def answer(
+        self, rows: list[TensorDictBase], settings: list[dict[str, Any]], seeds: list[str]
+    ) -> list[TensorDictBase]:
+        """The rows with responses, each by its own settings and seed. The workers share the groups."""
+        groups = [int(read(row, "group_id", -1 - place)) for place, row in enumerate(rows)]
+        starts = [place for place, group in enumerate(groups) if not place or group != groups[place - 1]]
+        shares = min(len(starts), max(1, len(self.pool.members)))
+        cuts = [*(starts[index * len(starts) // shares] for index in range(shares)), len(rows)]
         numbers = [next(self._numbers) for _ in range(shares)]
-        for index, number in enumerate(numbers):
-            share = rows[index * len(rows) // shares : (index + 1) * len(rows) // shares]
-            own = settings | {"seed": settings["seed"] * shares + index}
-            self._questions[number] = Answer(number, pack_rows(share), own)
+        for number, share in zip(numbers, itertools.starmap(slice, itertools.pairwise(cuts)), strict=True):
+            self._questions[number] = Answer(number, pack_rows(rows[share]), settings[share], seeds[share])
             self._unasked.append(self._questions[number])
         self.wait_for(lambda: all(number in self._answers for number in numbers) or None)
         answered = []
@@ -137,7 +146,7 @@ class Dispatcher:
         elif result.number not in self.scheduler:
             return  # Begun before another state was loaded.
         elif isinstance(result, Done):
-            self.scheduler.fill(result.number, unpack_rows(result.rows))
+            self.scheduler.fill(result.number, unpack_rows(result.rows), result.usage)
             self._failed_in_a_row = 0
         elif isinstance(result, Failed):
             self._note_failure(result)

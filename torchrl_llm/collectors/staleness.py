@@ -5,11 +5,12 @@ groups need not be thrown away. The scheduler only keeps the books: dispatcher.p
 """
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tensordict import TensorDictBase
 
 from ..envs.prompt_order import Schedule
+from ..modules.policies.requests import Usage
 from .workers.messages import GroupRequest
 
 
@@ -19,6 +20,7 @@ class _Entry:
     deadline: int
     """The last version at which the group may be trained."""
     rows: list[TensorDictBase] | None = None
+    usage: Usage = field(default_factory=Usage)
 
 
 class StalenessScheduler:
@@ -30,13 +32,14 @@ class StalenessScheduler:
         due: the version that the next batch is for.
         next_groups: the size of the next batch, which is smaller if it tops one up.
         wanted: how many more batches will be asked for, if that is known.
+        usage: the work that sampling the last batch took.
     """
 
     def __init__(self, schedule: Schedule, group_size: int, batch_groups: int, max_staleness: int) -> None:
         self._schedule, self._group_size = schedule, group_size
         self._batch_groups, self._max_staleness = batch_groups, max_staleness
         self.wanted: int | None = None
-        self.dropped_rows = 0
+        self.dropped_rows, self.usage = 0, Usage()
         self.restart(0, [])
 
     def restart(self, version: int, requests: list[GroupRequest]) -> None:
@@ -85,9 +88,9 @@ class StalenessScheduler:
         self._entries[number] = _Entry(request, self.published + self._max_staleness)
         return request
 
-    def fill(self, number: int, rows: list[TensorDictBase]) -> None:
+    def fill(self, number: int, rows: list[TensorDictBase], usage: Usage | None = None) -> None:
         entry = self._entries[number]
-        entry.rows = rows
+        entry.rows, entry.usage = rows, usage or Usage()
         entry.deadline = min(int(row["policy_version"]) for row in rows) + self._max_staleness
 
     def withdraw(self, number: int) -> GroupRequest:
@@ -109,6 +112,7 @@ class StalenessScheduler:
             return None
         self.due, self.next_groups = self.due + 1, self._batch_groups
         self.wanted = self.wanted and self.wanted - 1
+        self.usage = sum((self._entries[number].usage for number in chosen), Usage())
         groups = [self._entries.pop(number).rows or [] for number in sorted(chosen)]
         # Not sooner, since a saved state has the groups that are still waiting sampled again.
         for rows in groups:

@@ -15,7 +15,11 @@ from torchrl._utils import seed_generator
 from torchrl.data import ReplayBuffer
 from torchrl.envs import EnvBase
 
-from .base import GroupCollector, Policy, play
+from ..envs.independence import why_not_independent
+from ..modules.policies.requests import Usage
+from .base import GroupCollector
+from .episodes import play
+from .samplers import Policy, open_sampler
 
 
 class SyncLLMCollector(GroupCollector):
@@ -36,6 +40,11 @@ class SyncLLMCollector(GroupCollector):
         replay_buffer: write each batch to this buffer and yield None, as TorchRL's collectors do.
         fail_after_turns: raise an error if an episode has not ended after this many turns. To truncate long
             episodes instead, add a `StepCounter` to the env.
+        lockstep: every turn waits for the whole batch, so that a seed gives the same bits each time. If
+            False, an episode moves on when its own turn, tool or reward is done. The rows keep their order
+            and their ids, but which are decoded together depends on timing, and that changes the last bits. A
+            transform of your own must then have the attribute `independent_episodes = True`, which says that
+            its step can take any of the episodes, from several threads at once.
 
     Example:
         >>> from torchrl_llm import LLMEnv, SyncLLMCollector, TransformersPolicy
@@ -58,9 +67,18 @@ class SyncLLMCollector(GroupCollector):
         total_batches: int | None = None,
         replay_buffer: ReplayBuffer | None = None,
         fail_after_turns: int = 1000,
+        lockstep: bool = True,
     ) -> None:
         super().__init__(env, total_batches, replay_buffer, fail_after_turns)
-        self.policy = policy
+        if not isinstance(lockstep, bool):
+            raise TypeError(f"lockstep must be True or False, not {lockstep!r}")
+        self.policy, self.lockstep = policy, lockstep
+        self._usage = Usage()  # Of the last batch.
+        self._check_env()
+
+    def _check_env(self) -> None:
+        if not self.lockstep and (reason := why_not_independent(self.env)):
+            raise ValueError(f"lockstep=False steps each episode by itself, but {reason}")
 
     @property
     def policy_version(self) -> int:
@@ -68,7 +86,10 @@ class SyncLLMCollector(GroupCollector):
         return getattr(self.policy, "version", 0)
 
     def _rows(self) -> list[TensorDictBase]:
-        rows = play(self.env, self.policy, self.fail_after_turns)
+        self._check_env()  # It may have been given more transforms.
+        with open_sampler(self.policy, self.lockstep) as sampler:
+            rows = play(self.env, sampler, self.fail_after_turns, self.lockstep)
+        self._usage = sampler.usage
         if hasattr(self.policy, "rest"):
             self.policy.rest()
         return rows

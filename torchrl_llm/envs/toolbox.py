@@ -62,15 +62,21 @@ class Toolbox:
             functools.partial(one) if one else call for one, (_, call) in zip(threads, calls, strict=True)
         ]
         outcomes = []
-        for (name, _), thread, outcome in zip(calls, threads, run_together(started, timeout), strict=True):
-            if thread is not None:
+        try:
+            for (name, _), thread, outcome in zip(
+                calls, threads, run_together(started, timeout), strict=True
+            ):
+                if thread is not None:
+                    thread.interrupt()
+                if isinstance(outcome[1], TimeoutError | SystemExit) and name not in self._warned:
+                    self._warned.add(name)
+                    warnings.warn(
+                        f"the tool {name} failed, and the model sees an error: {outcome[1]!r}", stacklevel=2
+                    )
+                outcomes.append(outcome)
+        finally:
+            for thread in filter(None, threads):  # Some are still running if this was interrupted.
                 thread.interrupt()
-            if isinstance(outcome[1], TimeoutError | SystemExit) and name not in self._warned:
-                self._warned.add(name)
-                warnings.warn(
-                    f"the tool {name} failed, and the model sees an error: {outcome[1]!r}", stacklevel=2
-                )
-            outcomes.append(outcome)
         return outcomes
 
     def close(self, timeout: float) -> None:

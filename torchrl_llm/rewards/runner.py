@@ -10,7 +10,7 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +27,8 @@ from .processes import RewardProcesses
 from .sharing import shared_processes
 
 _MOST_PROCESSES = 8
+
+_Caller = Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -170,10 +172,13 @@ class RewardRunner:
         for function in self._functions:
             function.check(sample)
 
-    def score(self, samples: Sequence[Sample], groups: Sequence[int]) -> list[Score]:
+    def score(
+        self, samples: Sequence[Sample], groups: Sequence[int], caller: _Caller | None = None
+    ) -> list[Score]:
         """Score each sample. `groups` gives each one's group id.
 
-        Once a function has failed on a sample, the remaining ones see it only as part of its group.
+        Once a function has failed on a sample, the remaining ones see it only as part of its group. A
+        `caller` makes the calls of the sync functions that run in this process, in the thread they expect.
         """
         for sample in samples:
             self.check(sample)
@@ -187,7 +192,7 @@ class RewardRunner:
             for place, group in enumerate(groups):
                 units.setdefault(group if function.takes_lists else place, []).append(place)
             wanted = [unit for unit in units.values() if not all(place in failures for place in unit)]
-            with closing(self._outcomes(index, samples, wanted, asked_at)) as outcomes:
+            with closing(self._outcomes(index, samples, wanted, asked_at, caller)) as outcomes:
                 for places, outcome in outcomes:
                     if isinstance(outcome, str):
                         for place in (place for place in places if place not in failures):
@@ -204,12 +209,17 @@ class RewardRunner:
         ]
 
     def _outcomes(
-        self, index: int, samples: Sequence[Sample], units: list[list[int]], asked_at: float
+        self,
+        index: int,
+        samples: Sequence[Sample],
+        units: list[list[int]],
+        asked_at: float,
+        caller: _Caller | None,
     ) -> Generator[tuple[list[int], Outcome], None, None]:
         """Call one function on these units of sample indices. Yield each call's indices with its outcome."""
 
         def run(calls: list[list[int]]) -> Generator[Outcome, None, None]:
-            return self._run(index, [[samples[place] for place in call] for call in calls], asked_at)
+            return self._run(index, [[samples[place] for place in call] for call in calls], asked_at, caller)
 
         if self._functions[index].takes_lists:
             # Each worker gets its share of the groups in one call. If that fails, each group gets its own.
@@ -224,7 +234,9 @@ class RewardRunner:
         with closing(run(units)) as outcomes:
             yield from zip(units, outcomes, strict=True)
 
-    def _run(self, index: int, calls: list[list[Sample]], asked_at: float) -> Generator[Outcome, None, None]:
+    def _run(
+        self, index: int, calls: list[list[Sample]], asked_at: float, caller: _Caller | None
+    ) -> Generator[Outcome, None, None]:
         """Make these calls of one function: as coroutines, in this thread, or in other processes."""
         function = self._functions[index]
         if not calls:
@@ -236,6 +248,8 @@ class RewardRunner:
         elif index in self._processes:
             self._processes[index].hold(self)
             yield from self._processes[index].score(index, calls, asked_at)
+        elif caller is not None:
+            yield from caller(lambda: list(map(function.score, calls)))
         else:
             yield from map(function.score, calls)
 

@@ -10,9 +10,10 @@ from ..collectors.asynchronous import AsyncLLMCollector
 from ..collectors.sync import SyncLLMCollector
 from ..data.replay import SSRSampler
 from ..data.rows import rows_of, stack_rows
+from ..modules.policies.requests import Usage
 from .config.schema import Config
 from .memory import SAMPLING, advising
-from .metrics import batch_metrics, episodes_of, mean, rollout_metrics
+from .metrics import batch_metrics, episodes_of, mean, rollout_metrics, usage_metrics
 
 Collector = SyncLLMCollector | AsyncLLMCollector
 
@@ -67,7 +68,7 @@ def collect(config: Config, collector: Collector, buffer: ReplayBuffer, step: in
     began, wanted = time.perf_counter(), collector.env.batch_size[0]
     sampled: list[TensorDictBase] = []
     advantages: dict[int, float] = {}
-    rollouts = 0
+    rollouts, usage = 0, Usage()
     while len(advantages) < wanted and rollouts <= config.advantage.max_refills:
         if isinstance(collector, AsyncLLMCollector):
             collector._expect(max(1, config.train.steps - step + 1))
@@ -78,8 +79,9 @@ def collect(config: Config, collector: Collector, buffer: ReplayBuffer, step: in
         for rows in episodes_of(stored):
             advantages[int(rows[0]["episode_id"])] = mean(float(row["advantage"].mean()) for row in rows)
         sampled += rows_of(rollout)
+        usage += collector._scheduler.usage if isinstance(collector, AsyncLLMCollector) else collector._usage
         rollouts += 1
-    metrics = rollout_metrics(sampled)
+    metrics = rollout_metrics(sampled) | usage_metrics(sampled, usage)
     if step == 1 and metrics["unscored_share"] == 1:
         raise RuntimeError(
             "no sample of the first batch was scored: on each, the reward or the interaction failed, "

@@ -7,11 +7,23 @@ one score, and the number of problems decides how wide an interval is.
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDictBase
 
+from ..collectors.asynchronous import AsyncLLMCollector
+from ..collectors.samplers import (
+    CallSampler,
+    RequestSampler,
+    Sampler,
+    by_episode,
+    places_by_settings,
+    session_of,
+    takes_requests,
+    variant_requests,
+)
 from ..collectors.sync import SyncLLMCollector
 from ..data.rows import TEXT, read, rows_of, stack_rows
 from ..envs.transforms.base import transforms_of
@@ -37,7 +49,7 @@ _SHOWN_CHARACTERS = 400
 
 
 class EvalPolicy:
-    """Answers the first episode of each group greedily, and samples the others.
+    """Answers the first episode of each group greedily, and samples the others, all in one batch.
 
     Args:
         source: a policy or an async collector, whose `variant` does the work.
@@ -48,23 +60,53 @@ class EvalPolicy:
         self._calls = 0
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        rows = rows_of(batch)
-        self._calls += 1
-        options = {
-            "max_new_tokens": self._settings.max_new_tokens,
-            "seed": (self._seed + 1 << 32) + (self._calls << 16),
-        }
-        temperatures = [
-            self._settings.temperature * int(row["episode_id"] > row["group_id"] + 1) for row in rows
+        with self._open_sampler(lockstep=True) as sampler:
+            return stack_rows(sampler.wait(sampler.submit(rows_of(batch))))
+
+    @contextmanager
+    def _open_sampler(self, lockstep: bool) -> Iterator[Sampler]:
+        source, seeds = self._source, self._next_seeds if lockstep else by_episode(self._next_seeds)
+
+        def in_workers(rows: list[TensorDictBase]) -> list[TensorDictBase]:
+            with source._waiting(for_current_weights=True):
+                return source._dispatcher.answer(rows, self._settings_of(rows), seeds(rows))
+
+        with session_of(source) as session:
+            if session is not None and takes_requests(source):
+                yield RequestSampler(
+                    session, lambda rows: variant_requests(source, rows, self._settings_of(rows), seeds(rows))
+                )
+            else:
+                is_async = isinstance(source, AsyncLLMCollector)
+                yield CallSampler(in_workers if is_async else self._call_variants, session)
+
+    def _settings_of(self, rows: Rows) -> list[dict[str, Any]]:
+        own = self._settings
+        greedy = {"temperature": 0.0, "max_new_tokens": own.max_new_tokens, "for_training": False}
+        sampled = greedy | {"temperature": own.temperature, "top_k": own.top_k, "top_p": own.top_p}
+        return [
+            sampled if own.temperature and row["episode_id"] > row["group_id"] + 1 else greedy for row in rows
         ]
-        for temperature in dict.fromkeys(temperatures):
-            places = [place for place, own in enumerate(temperatures) if own == temperature]
-            answered = self._source.variant(temperature=temperature, **options)(
-                stack_rows(rows[i] for i in places)
-            )
-            for place, row in zip(places, rows_of(answered), strict=True):
+
+    def _next_seed(self) -> int:
+        self._calls += 1
+        return (self._seed + 1 << 32) + (self._calls << 16)
+
+    def _next_seeds(self, rows: Rows) -> list[str]:
+        """Those that `_call_variants` would give the rows."""
+        seed, seeds = self._next_seed(), dict[int, str]()
+        for places in places_by_settings(self._settings_of(rows)):
+            seeds |= {place: f"{seed}/{number}" for number, place in enumerate(places, 1)}
+        return [seeds[place] for place in range(len(rows))]
+
+    def _call_variants(self, rows: list[TensorDictBase]) -> list[TensorDictBase]:
+        """For a policy that does more in a call than make requests."""
+        seed, settings = self._next_seed(), self._settings_of(rows)
+        for places in places_by_settings(settings):
+            variant = self._source.variant(seed=seed, **settings[places[0]])
+            for place, row in zip(places, rows_of(variant(stack_rows(rows[i] for i in places))), strict=True):
                 rows[place] = row
-        return stack_rows(rows)
+        return rows
 
     def rest(self) -> None:
         getattr(self._source, "rest", lambda: None)()

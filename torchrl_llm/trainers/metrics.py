@@ -5,9 +5,22 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
 
-from ..data.rows import RESPONSE, REWARD, TRUNCATED, Key, find_episodes, find_groups, read
+from ..data.rows import (
+    PROMPT,
+    RESPONSE,
+    REWARD,
+    TRUNCATED,
+    Key,
+    ends_episode,
+    find_episodes,
+    find_groups,
+    read,
+)
+from ..modules.attention.tree import PrefixTree
+from ..modules.policies.requests import Usage
 from ..rewards.functions import Logged, add_logged, nothing_logged
 
 Rows = Sequence[TensorDictBase]
@@ -80,6 +93,31 @@ def rollout_metrics(rows: Rows) -> dict[str, float]:
         "unscored_share": mean(math.isnan(value) for value in returns),
         "flat_share": mean(map(is_flat, groups)),
     }
+
+
+def unsampled_tokens(rows: Rows) -> int:
+    """How many nodes of the rows' prefix tree the policy was given, and did not sample itself."""
+    # The response of an episode's last turn is in no context, and a group's first turns are alike.
+    turns: dict[tuple[bytes, bytes], tuple[np.ndarray, int]] = {}
+    for row in rows:
+        prompt = row.get(PROMPT).numpy()
+        response = prompt[:0] if ends_episode(row) else row.get(RESPONSE).numpy()
+        turns[prompt.tobytes(), response.tobytes()] = np.concatenate([prompt, response]), len(prompt)
+    tree = PrefixTree([tokens for tokens, _ in turns.values()])
+    is_given = np.ones(len(tree.tokens), dtype=bool)
+    for path, (_, start) in zip(tree.paths, turns.values(), strict=True):
+        is_given[path[start:]] = False
+    return int(is_given.sum())
+
+
+def usage_metrics(rows: Rows, usage: Usage) -> dict[str, float]:
+    """How well sampling these rows used the cache and the batch, as far as the back end knows."""
+    metrics = {}
+    if usage.prefilled or usage.steps:
+        metrics["prefill_ratio"] = usage.prefilled / unsampled_tokens(rows)
+    if usage.steps:
+        metrics |= {"occupancy": usage.filled / usage.steps, "decode_rows": usage.rows / usage.steps}
+    return metrics
 
 
 def batch_metrics(rows: Rows, version: int) -> dict[str, float]:

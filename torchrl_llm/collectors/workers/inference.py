@@ -1,117 +1,129 @@
 """The one thread of a worker that runs the model.
 
-A worker plays many groups at once, each in its own thread. Those threads queue their contexts here, and wait.
-This thread batches all waiting rows together, and loads new weights only between two steps of decoding, so no
-forward pass sees half an update. A slow tool or reward in one group never stalls the others.
+A worker plays many groups at once, whose threads queue their rows here. This thread batches all waiting rows
+together, and loads new weights only between two steps of decoding, so no forward pass sees half an update. A
+slow tool or reward never stalls it.
 """
 
-import queue
+import functools
 import random
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 
 from ...data.rows import rows_of, stack_rows
-from ...modules.policies.base import BasePolicy
+from ...modules.policies.driver import Driver
+from ...modules.policies.requests import Request
+from ..samplers import (
+    CallSampler,
+    RequestSampler,
+    Rows,
+    Sampler,
+    session_of,
+    takes_requests,
+    variant_requests,
+)
 from .messages import Computing, Load, Loaded, UseThreads
 from .weights import load_weights
 
+# How long an idle thread waits for more groups, so that those sent together share a prefill.
+_LINGER_SECONDS = 0.01
 # How often a long generation tells the learner that it is still advancing.
 _PROGRESS_SECONDS = 60.0
 
 
 class InferenceThread:
-    """Serves a worker's sampling requests. `run` is the thread's body, and the rest is for other threads."""
+    """Serves a worker's sampling requests. `run` is the thread's body, and the rest is for other threads.
 
-    def __init__(self, policy: Any, send: Callable[[object], None]) -> None:
-        self._policy, self._send = policy, send
-        self._opened = policy.session() if _can_stream(policy) else nullcontext()
-        self._session = self._opened.__enter__()
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._version = 0
+    Args:
+        send: takes a message for the learner.
+        crash: takes the error of an order that has failed, before anything later is done.
+    """
+
+    def __init__(
+        self, policy: Any, send: Callable[[object], None], crash: Callable[[BaseException], None]
+    ) -> None:
+        self._policy, self._send, self._crash = policy, send, crash
+        self._stack = ExitStack()
+        self._session = self._stack.enter_context(session_of(policy))
+        self._takes_requests = takes_requests(policy)
+        # A policy that is called drives its own session, from within a call that this driver makes.
+        self._driver = self._session._driver if self._session and self._takes_requests else Driver()
+        self._new_group, self._version, self._has_crashed = threading.Event(), 0, False
         self._seed = getattr(policy, "_seed", None)
         if self._seed is None:
             self._seed = random.SystemRandom().getrandbits(62)
 
-    def _post(self, work: Callable[[], None]) -> None:
-        self._inbox.put(work)
-        if self._session is not None:
-            self._session.wake()
-
     def post(self, order: Load | UseThreads) -> None:
         """Queue new weights or a thread count, which take effect before any rows that are queued later."""
-        self._post(lambda: self._handle(order))
+        self._driver.post(functools.partial(self._handle, order))
 
-    def sample(self, batch: TensorDictBase, seed: int | None, attempt: int) -> TensorDictBase:
-        """Act as the policy for a group's thread: wait until these rows have responses.
+    def sampler(self, seed: int | None, attempt: int) -> Sampler:
+        """For one group. Each row's seed follows from its episode and turn, and not from when it arrives."""
+        if self._session is None or not self._takes_requests:
+            return CallSampler(self._call, self._session, self._driver)
+        prefix = f"{self._seed if seed is None else seed}/{attempt}"
 
-        Each row's seed follows from its episode and turn, and not from the order of arrival.
-        """
-        if self._session is None:
-            result: Future = Future()
-            self._post(lambda: result.set_result(self._call(batch)))
-            return result.result()
-        prefix, rows = f"{self._seed if seed is None else seed}/{attempt}", rows_of(batch)
-        seeds = [f"{prefix}/{int(row['episode_id'])}/{int(row['turn'])}" for row in rows]
-        return self._sampled(rows, self._policy._requests(rows, seeds))
+        def requests(rows: Rows) -> list[Request]:
+            if not rows[0]["turn"]:
+                self._new_group.set()
+            seeds = [f"{prefix}/{int(row['episode_id'])}/{int(row['turn'])}" for row in rows]
+            return self._policy._requests(rows, seeds)
 
-    def answer(self, batch: TensorDictBase, settings: dict[str, Any]) -> TensorDictBase:
-        """Sample with a `variant` of the policy that has these settings, as evaluation does."""
-        if self._session is None:
+        return RequestSampler(self._session, requests, is_shared=True)
+
+    def variant_sampler(self, settings: list[dict[str, Any]], seeds: list[str]) -> Sampler:
+        """For rows that each have the settings of a `variant` of the policy, as evaluation's do."""
+        if self._session is None or not self._takes_requests:
             raise TypeError("only a TransformersPolicy or a VLLMPolicy can be called with other settings")
-        return self._sampled(rows := rows_of(batch), self._policy.variant(**settings)._requests(rows))
-
-    def _sampled(self, rows: list[TensorDictBase], requests: list[Any]) -> TensorDictBase:
-        added: Future = Future()
-        self._post(lambda: added.set_result(self._add(rows, requests)))
-        return stack_rows([future.result() for future in added.result()])
-
-    def _add(self, rows: list[TensorDictBase], requests: list[Any]) -> list[Future]:
-        futures = self._session.add(rows, requests, with_versions=True)
-        self._open += futures
-        return futures
+        requests = functools.partial(variant_requests, self._policy, settings=settings, seeds=seeds)
+        return RequestSampler(self._session, requests, is_shared=True)
 
     @torch.no_grad()
     def run(self) -> None:
-        self._open: list[Future] = []
-        while True:
-            self._inbox.get()()
-            if self._open:
-                reported = float("-inf")
-                while self._open:
-                    if time.monotonic() - reported > _PROGRESS_SECONDS:
-                        self._send(Computing(True))
-                        reported = time.monotonic()
-                    self._session.run_until(lambda: not self._inbox.empty() or self._open[0].done())
-                    while not self._inbox.empty():
-                        self._inbox.get()()
-                    if self._open[0].done() and (error := self._open[0].exception()):
-                        raise error
-                    self._open = [future for future in self._open if not future.done()]
-                self._send(Computing(False))
+        """Returns only after an order has failed, since the weights may then be half loaded."""
+        while not self._has_crashed:
+            self._driver.run_until(lambda: self._driver.is_busy or self._has_crashed)
+            while self._new_group.is_set():
+                self._new_group.clear()
+                time.sleep(_LINGER_SECONDS)
+            reported = -1
+            while self._can_sample():
+                # The learner takes any message for progress, and a back end may be stuck without blocking.
+                if self._driver.tokens != reported:
+                    self._send(Computing(True))
+                    reported = self._driver.tokens
+                self._run_for(_PROGRESS_SECONDS)
+            self._new_group.clear()
+            self._send(Computing(False))
 
-    def _call(self, batch: TensorDictBase) -> TensorDictBase:
+    def _can_sample(self) -> bool:
+        return self._driver.is_busy and not self._has_crashed
+
+    def _run_for(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        self._driver.run_until(lambda: not self._can_sample() or time.monotonic() > end)
+
+    def _call(self, rows: Rows) -> Rows:
         self._send(Computing(True))
-        batch = self._policy(batch)
-        for row in rows_of(batch):
+        rows = rows_of(self._policy(stack_rows(rows)))
+        for row in rows:
             row.set("policy_version", torch.tensor(self._version))
         self._send(Computing(False))
-        return batch
+        return rows
 
     def _handle(self, order: Load | UseThreads) -> None:
-        if isinstance(order, UseThreads):
-            torch.set_num_threads(order.count)
-            return
-        load_weights(self._policy, order)
-        self._version = order.version
-        self._send(Loaded(order.number))
-
-
-def _can_stream(policy: object) -> bool:
-    """Whether this is one of our policies. A subclass that overrides `forward` must be called through it."""
-    return isinstance(policy, BasePolicy) and type(policy).forward is BasePolicy.forward
+        try:
+            if isinstance(order, UseThreads):
+                torch.set_num_threads(order.count)
+            else:
+                load_weights(self._policy, order)
+                self._version = order.version
+                self._send(Loaded(order.number))
+        except BaseException as error:
+            self._has_crashed = True
+            self._crash(error)

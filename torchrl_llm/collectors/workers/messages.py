@@ -42,11 +42,12 @@ class Play:
 
 @dataclass(frozen=True)
 class Answer:
-    """Call the policy on these rows with other settings, without an env. The reply is `Done` or `Failed`."""
+    """Sample each row with its own settings and seed, without an env. The reply is `Done` or `Failed`."""
 
     number: int
     rows: bytes
-    settings: dict[str, Any]
+    settings: list[dict[str, Any]]
+    seeds: list[str]
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Ready:
 class Done:
     number: int
     rows: bytes
+    usage: Any
+    """The `Usage` that sampling them took."""
 
 
 @dataclass(frozen=True)

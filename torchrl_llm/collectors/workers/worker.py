@@ -1,7 +1,7 @@
 """A worker of an async collector, as it runs in its own process or Ray actor.
 
-The worker plays each group that it is sent in a thread of its own, on its own copy of the env. All threads
-share one `InferenceThread`, which samples their turns together.
+The worker plays each group that it is sent in a thread of its own, on its own copy of the env. Within a
+group, each episode moves on by itself. All share one `InferenceThread`, which samples their turns together.
 """
 
 import copy
@@ -19,13 +19,13 @@ from typing import Any
 from torch import nn
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
-from ...data.rows import rows_of, stack_rows
 from ...data.serialization import pack_rows, unpack_rows
-from ...envs.transforms.base import transforms_of
+from ...envs.independence import layers_of, why_not_independent
+from ...envs.transforms.base import TurnTransform, transforms_of
 from ...envs.transforms.interaction import Interaction
 from ...envs.transforms.reward import KLReward, Reward
 from ...rewards.runner import ScoringStopped
-from ..base import layers_of, play
+from ..episodes import play
 from .inference import InferenceThread
 from .messages import Answer, Crashed, Done, Failed, GroupRequest, Play, Ready, Setup, TooLong, Warned
 from .weights import WeightsRefused
@@ -45,9 +45,10 @@ class Worker:
     def start(self, setup: Setup) -> None:
         warnings.showwarning = lambda message, *where, **more: self._send(Warned(str(message)))
         try:
-            self._envs, self._fail_after_turns = EnvPool(pickle.loads(setup.env)), setup.fail_after_turns
+            env, self._fail_after_turns = pickle.loads(setup.env), setup.fail_after_turns
+            self._envs, self._lockstep = EnvPool(env), _needs_lockstep(env)
             self._policy = pickle.loads(setup.make_policy)()
-            self._inference = InferenceThread(self._policy, self._send)
+            self._inference = InferenceThread(self._policy, self._send, self._crash)
         except Exception as error:
             self._send(Crashed(describe(error), is_final=True))
             return
@@ -70,28 +71,38 @@ class Worker:
             try:
                 work()
             except BaseException as error:
-                self._send(Crashed(describe(error), isinstance(error, ScoringStopped | WeightsRefused)))
+                self._crash(error)
 
         threading.Thread(target=guarded, daemon=True).start()
 
+    def _crash(self, error: BaseException) -> None:
+        self._send(Crashed(describe(error), isinstance(error, ScoringStopped | WeightsRefused)))
+
     def _serve(self, order: Play | Answer) -> None:
+        sampler = None
         try:
             if isinstance(order, Answer):
-                rows = rows_of(self._inference.answer(stack_rows(unpack_rows(order.rows)), order.settings))
+                sampler = self._inference.variant_sampler(order.settings, order.seeds)
+                rows = sampler.wait(sampler.submit(unpack_rows(order.rows)))
             else:
-                policy = functools.partial(
-                    self._inference.sample, seed=order.seed, attempt=order.request.attempt
-                )
+                sampler = self._inference.sampler(order.seed, order.request.attempt)
                 with self._envs.lease(order.request) as env:
-                    rows = play(env, policy, self._fail_after_turns)
-            result: object = Done(order.number, pack_rows(rows))
+                    rows = play(env, sampler, self._fail_after_turns, self._lockstep)
+            result: object = Done(order.number, pack_rows(rows), sampler.usage)
         except PromptTooLong:
             result = TooLong(order.number)
-        except ScoringStopped:
-            raise
         except Exception as error:
+            # A failure of the model is the worker's, and not this prompt's.
+            if isinstance(error, ScoringStopped) or (sampler is not None and sampler.has_failed):
+                raise
             result = Failed(order.number, describe(error))
         self._send(result)
+
+
+def _needs_lockstep(env: EnvBase) -> bool:
+    if (reason := why_not_independent(env)) and transforms_of(env, TurnTransform):
+        warnings.warn(f"the episodes of a group wait for each other at every turn, as {reason}", stacklevel=1)
+    return reason is not None
 
 
 class PromptTooLong(Exception):

@@ -7,7 +7,7 @@ ending and append messages (`TurnTransform._reply`).
 Throughout this package, `row` is one episode's input to a step, and `result` is that row's `"next"`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,14 @@ from ..llm_env import LLMEnv
 
 T = TypeVar("T")
 CALL = "<tool_call>"
+PLACE = "_place"
+"""While only some episodes are stepped, each row has its index in the env's batch under this key."""
+
+
+def by_place(batch: TensorDictBase, values: Sequence[T]) -> dict[int, T]:
+    """One value for each row of a step's input, by the row's index in the env's whole batch."""
+    places = (int(read(row, PLACE, index)) for index, row in enumerate(rows_of(batch)))
+    return dict(zip(places, values, strict=True))
 
 
 def transforms_of(env: Any, kind: type[T]) -> list[T]:
@@ -108,10 +116,11 @@ class LLMTransform(Transform):
     def _ending_turns(
         self, batch: TensorDictBase, results: TensorDictBase
     ) -> Iterator[tuple[int, TensorDictBase, TensorDictBase]]:
-        """Yield `(index, row, result)` for each episode that ends at this step, as things stand."""
-        for index, (row, result) in enumerate(zip(rows_of(batch), rows_of(results), strict=True)):
+        """Yield `(place, row, result)` for each episode that ends at this step, as things stand."""
+        turns = list(zip(rows_of(batch), rows_of(results), strict=True))
+        for place, (row, result) in by_place(batch, turns).items():
             if is_stepped(row) and result.get("done").item():
-                yield index, row, result
+                yield place, row, result
 
 
 class TurnTransform(LLMTransform):

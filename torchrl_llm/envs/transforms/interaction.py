@@ -22,7 +22,10 @@ from ...utils.checks import check_count, check_number
 from ...utils.deadlines import call_within
 from ...utils.failures import FailureHistory
 from ...utils.functions import FileFunction, describe_error, gives_verdict, is_failure
+from ..threads import Threads, in_threads
 from .base import TurnTransform, add_reward_part, set_ending, transforms_of, write_conversation
+
+_METHODS = ("reset", "step", "verdict", "close")
 
 
 @dataclass
@@ -31,6 +34,8 @@ class _Game:
 
     partner: Any = None
     failure: str | None = None
+    home: Threads | None = None
+    """If steps come from any thread, the one that makes all sync calls. The object may be tied to it."""
 
 
 class Interaction(TurnTransform):
@@ -125,7 +130,8 @@ class Interaction(TurnTransform):
         return super()._reset(tensordict, tensordict_reset)
 
     def _new_game(self) -> _Game:
-        ((partner, error),) = _call_all([functools.partial(self._factory)], self.timeout)
+        home = Threads(1) if in_threads.get() else None
+        ((partner, error),) = _call_all([(functools.partial(self._factory), home)], self.timeout)
         if error is not None:
             return _Game(failure=f"making the interaction {describe_error(error)}")
         if not self._has_verdict and callable(getattr(partner, "verdict", None)):
@@ -133,7 +139,8 @@ class Interaction(TurnTransform):
                 "the interaction's verdict is not asked for: give its class, not a function that makes it",
                 stacklevel=1,
             )
-        return _Game(partner)
+        methods = filter(callable, (getattr(partner, name, None) for name in _METHODS))
+        return _Game(partner, home=None if all(map(is_async, methods)) else home)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
         for result in rows_of(next_tensordict):
@@ -189,7 +196,7 @@ class Interaction(TurnTransform):
         for place, game in games.items():
             if not callable(function := getattr(game.partner, method, None)):
                 raise TypeError(f"an interaction needs the method {method}, which {game.partner!r:.60} lacks")
-            calls.append(functools.partial(function, *arguments[place]))
+            calls.append((functools.partial(function, *arguments[place]), game.home))
         results = {}
         for (place, game), (value, error) in zip(games.items(), _call_all(calls, self.timeout), strict=True):
             if error is None:
@@ -210,11 +217,14 @@ class Interaction(TurnTransform):
         self._history.note_failure(cause, group)
 
     def _close(self, places: list[int]) -> None:
-        partners = [self._partners.pop(place).partner for place in places if place in self._partners]
-        calls = [functools.partial(one.close) for one in partners if callable(getattr(one, "close", None))]
+        games = [self._partners.pop(place) for place in places if place in self._partners]
+        closable = [game for game in games if callable(getattr(game.partner, "close", None))]
+        calls = [(functools.partial(game.partner.close), game.home) for game in closable]
         for _, error in _call_all(calls, self.timeout):
             if error is not None:
                 warnings.warn(f"the interaction's close {describe_error(error)}", stacklevel=1)
+        for home in filter(None, (game.home for game in games)):
+            home.close()
 
     def close(self) -> None:
         """Close the objects of the episodes that have not ended."""
@@ -222,16 +232,17 @@ class Interaction(TurnTransform):
 
 
 def _call_all(
-    calls: list[functools.partial], timeout: float | None
+    calls: list[tuple[functools.partial, Threads | None]], timeout: float | None
 ) -> list[tuple[Any, BaseException | None]]:
-    """Each call's result or exception. Async calls run concurrently, and sync ones in turn."""
-    together = iter(list(run_together([call for call in calls if is_async(call)], timeout)))
+    """Each call's result or exception. Async calls run concurrently, and sync ones in turn, at home."""
+    together = iter(list(run_together([call for call, _ in calls if is_async(call)], timeout)))
     outcomes = []
-    for call in calls:
+    for call, home in calls:
+        within = call_within if home is None else home.call
         # The call may run in another thread, which has its own setting for gradients.
         alike = call if torch.is_grad_enabled() else functools.partial(_without_gradients, call)
         try:
-            outcomes.append(next(together) if is_async(call) else (call_within(alike, timeout), None))
+            outcomes.append(next(together) if is_async(call) else (within(alike, timeout), None))
         except BaseException as error:
             if not is_failure(error):
                 raise

@@ -5,6 +5,7 @@ its distance from a reference model. Each also writes its unweighted values unde
 so that they can be logged separately.
 """
 
+import functools
 import math
 import threading
 import warnings
@@ -18,7 +19,7 @@ from torch import nn
 from torchrl.data import Categorical, Composite, NonTensor
 from torchrl.envs import Compose, EnvBase, StepCounter, Transform
 
-from ...data.rows import LOG_PROBS, Turn, ends_episode, is_stepped, read, rows_of, write_object
+from ...data.rows import LOG_PROBS, Turn, is_stepped, read, rows_of, write_object
 from ...modules.fitting import FittedBudget
 from ...modules.log_probs import Frozen, has_adapter
 from ...rewards.answers import parse
@@ -27,7 +28,8 @@ from ...rewards.functions import Sample, add_logged, nothing_logged
 from ...rewards.runner import RewardRunner, Score, make_sample
 from ...utils.checks import check_number
 from ...utils.functions import Function
-from .base import LLMTransform, add_reward_part, transforms_of
+from ..threads import between_steps
+from .base import LLMTransform, add_reward_part, by_place, transforms_of
 from .templates import ThinkingTemplate
 
 _lock = threading.Lock()
@@ -56,8 +58,9 @@ class Reward(LLMTransform):
         length_penalty: `(start, end)` adds DAPO's soft penalty, as the part `length_penalty`. It is 0 for an
             episode of up to `start` sampled tokens, and falls linearly to -1 at `end`.
         timeout: seconds allowed for one call. With a timeout, sync functions run in other processes.
-        workers: the number of those processes. By default one or, in an async collector's worker, up to 8
-            when calls are slow. Async functions run concurrently in this process.
+        workers: the number of those processes. By default one, and more as needed: up to the free cores for
+            calls that compute long, and up to 8 for threads that slow calls hold up. Async functions run
+            concurrently in this process.
         completions: how a function written for TRL gets them: as `text`, as `messages` or, with `auto`, in
             the form of the prompt. Text then also answers to `completion[0]["content"]`.
         max_steps, steps_per_epoch: the run's length and pace, for functions that ask for `trainer_state`.
@@ -123,7 +126,7 @@ class Reward(LLMTransform):
         return spec
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
-        rows, results = rows_of(tensordict), rows_of(next_tensordict)
+        rows, results = (by_place(tensordict, rows_of(one)) for one in (tensordict, next_tensordict))
         templates = transforms_of(self.container, ThinkingTemplate)
         answer_format = templates[-1].answer_format if templates else None
         ending = {
@@ -131,13 +134,13 @@ class Reward(LLMTransform):
             for place, row, result in self._ending_turns(tensordict, next_tensordict)
         }
         if not self._runner.is_plain:
-            for place, row in enumerate(rows):
+            for place, row in rows.items():
                 earlier = self._starts.get(place, [])[: int(row.get("turn"))]
                 self._starts[place] = [*earlier, len(read(row, "context"))]
             for place, (_, sample) in ending.items():
                 sample["_state"] = self._trainer_state(rows[place])
                 sample["_episode"] = self._episode(sample, self._starts[place], results[place])
-        for result in results:
+        for result in results.values():
             self._write_zeros(result)
         if self._held is None:
             self._pay(ending, results)
@@ -154,7 +157,7 @@ class Reward(LLMTransform):
         if not self._runner.is_plain and read(result, "logged", None) is None:
             write_object(result, "logged", nothing_logged())
 
-    def _pay(self, ended: Mapping[int, tuple[int, Sample]], results: Sequence[TensorDictBase]) -> None:
+    def _pay(self, ended: Mapping[int, tuple[int, Sample]], results: Mapping[int, TensorDictBase]) -> None:
         """Score the samples, and write in place, so that copies of a row that waited get its score too."""
         groups = [group for group, _ in ended.values()]
         if (
@@ -167,7 +170,7 @@ class Reward(LLMTransform):
                 "or StepCounter follows it",
                 stacklevel=1,
             )
-        scores = self._runner.score([sample for _, sample in ended.values()], groups)
+        scores = self._runner.score([sample for _, sample in ended.values()], groups, between_steps.get())
         _warn_of_rounding(scores, groups)
         for place, score in zip(ended, scores, strict=True):
             result = results[place]
@@ -221,26 +224,31 @@ class Reward(LLMTransform):
         self._runner.close()
 
 
-@contextmanager
-def scoring_whole_groups(env: EnvBase) -> Iterator[Callable[[Sequence[TensorDictBase]], None]]:
-    """Have rewards that take lists wait for the last episode of each group.
-
-    After each step, call the function that this yields with every episode's latest row. It writes the scores
-    of the groups that have ended. A reward cannot wait if a later transform may read it.
-    """
-    waiting = []
+def rewards_that_wait(env: EnvBase) -> list[Reward]:
+    """Those that take lists, and that can wait for a group's end, since no later transform may read them."""
+    waiting: list[Reward] = []
     for transform in reversed(transforms_of(env, Transform)):
         if isinstance(transform, Reward):
-            waiting += [transform] * transform._runner.takes_lists
+            waiting = [transform] * transform._runner.takes_lists + waiting
         elif not isinstance(transform, KLReward | StepCounter | Compose):
             break
+    return waiting
 
-    def pay_ended_groups(rows: Sequence[TensorDictBase]) -> None:
-        for reward in reversed(waiting):
-            running = {int(row.get("group_id")) for row in rows if not ends_episode(row)}
+
+@contextmanager
+def scoring_whole_groups(env: EnvBase) -> Iterator[Callable[[Mapping[int, TensorDictBase]], None]]:
+    """Have rewards that take lists wait for the last episode of each group.
+
+    Call the function that this yields with the last rows of groups that have ended, by their places in the
+    batch. It writes their scores.
+    """
+    waiting = rewards_that_wait(env)
+
+    def pay_ended_groups(rows: Mapping[int, TensorDictBase]) -> None:
+        for reward in waiting:
             held = reward._held or {}
-            ended = {place: held.pop(place) for place in sorted(held) if held[place][0] not in running}
-            reward._pay(ended, [row.get("next") for row in rows])
+            ended = {place: held.pop(place) for place in rows if place in held}
+            reward._pay(ended, {place: rows[place].get("next") for place in ended})
 
     try:
         for reward in waiting:
@@ -323,7 +331,11 @@ class KLReward(LLMTransform):
             result.set(("reward_parts", "kl"), torch.zeros(1, 1))
             if is_stepped(row) and read(row, LOG_PROBS, None) is not None:
                 sampled.append((Turn(row), result))
-        references = self._reference.loaded().log_probs([turn for turn, _ in sampled], self._budget)
+        score = functools.partial(
+            self._reference.loaded().log_probs, [turn for turn, _ in sampled], self._budget
+        )
+        # The reference may be the sampler's own model, or share a part of it.
+        references = score() if (call := between_steps.get()) is None else call(score)
         for (turn, result), reference in zip(sampled, references, strict=True):
             kl = (read(turn.row, LOG_PROBS) - reference).sum().view(1, 1)
             result.set(("reward_parts", "kl"), kl)

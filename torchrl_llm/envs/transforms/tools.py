@@ -7,6 +7,7 @@ results as messages. A result appears only in the next row's prompt, so it is ne
 import functools
 import json
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Context
 from typing import Any
@@ -27,6 +28,8 @@ from .base import TurnTransform, set_ending, was_cut_off
 
 _Bound = tuple[dict[str, str], functools.partial | Exception]
 """The fields that say which call a result answers, and the call to run or the error to show."""
+
+_counting = threading.Lock()
 
 
 class Tools(TurnTransform):
@@ -180,7 +183,8 @@ class Tools(TurnTransform):
     def _count(self, row: TensorDictBase, failed: list[bool]) -> None:
         for name, count in ("calls", len(failed)), ("errors", sum(failed)):
             row.set(("tools", name), torch.tensor(count))
-            self.counts[name] += count
+            with _counting:
+                self.counts[name] += count
 
     def _bounded(self, text: str) -> str:
         if len(text) > (limit := self.max_result_length):
