@@ -2,13 +2,12 @@
 
 import os
 import signal
+import time
 
 import torch
-from helpers import assert_sampler_is_exact, plain_log_probs
 from multi_turn import make_env
-from policy_contract import contract_model
+from policy_contract import contract_model, log_probs_by_version
 from runs import (
-    computing_reports,
     descendants,
     finish,
     has_ended,
@@ -23,36 +22,24 @@ from torchrl_llm import AsyncLLMCollector, VLLMEngine, VLLMPolicy
 SMALL = "rollout.backend=vllm vllm.options.kv_cache_memory_bytes=134217728"
 
 
-def test_a_policys_engine_moves_to_the_worker_and_takes_weights_between_chunks(tokenizer):
-    model, old = contract_model(), contract_model()
+def test_a_policys_engine_moves_to_the_worker_and_takes_weights_in_flight(tokenizer):
+    model, models = contract_model(), [contract_model()]
     engine = VLLMEngine(kv_cache_memory_bytes=1 << 27)
-    policy = VLLMPolicy(model, tokenizer, max_new_tokens=300, ignore_eos=True, engine=engine)
-    # Of two groups, the second could miss the first chunk on a busy machine, and so begin on the new weights.
-    env = make_env(tokenizer, group_size=6, prompts_per_batch=1)
-    collector = AsyncLLMCollector(env, policy, max_staleness=1)
-    try:
-        assert_sampler_is_exact(old, collector.next())
-        collector.next()
-        wait_until(lambda: collector.stats()["groups_in_flight"] == 0)
-        reports = computing_reports(collector)
-        collector.update_policy_weights_()
-        wait_until(lambda: len(reports) > 0)
-        collector.next()
-        model.load_state_dict(contract_model(seed=1).state_dict())
-        collector.update_policy_weights_()
-        straddling = collector.next()
-        collector.update_policy_weights_()
-        assert_sampler_is_exact(model, collector.next())
-    finally:
-        collector.shutdown()
-    assert straddling["policy_version"].tolist() == [1] * 6
-    with torch.no_grad():
-        for row in straddling:
-            before, after = (plain_log_probs(one, row).float() for one in (old, model))
-            is_old, is_new = (
-                torch.isclose(one, row["log_probs", "response"], atol=1e-4) for one in (before, after)
-            )
-            assert any(is_old[:cut].all() and is_new[cut:].all() for cut in (128, 256))
+    policy = VLLMPolicy(model, tokenizer, max_new_tokens=200, ignore_eos=True, engine=engine)
+    env = make_env(tokenizer, group_size=2, prompts_per_batch=1)
+    with AsyncLLMCollector(env, policy, max_staleness=1) as collector:
+        for version in range(1, 12):
+            batch = collector.next()
+            for row in batch:
+                expected = log_probs_by_version(models, row)
+                torch.testing.assert_close(row["log_probs", "response"], expected, atol=1e-4, rtol=0)
+            if any(len(row["policy_versions", "response"].unique()) > 1 for row in batch):
+                return
+            time.sleep(0.1 * version)  # For the group that the last update let begin to be under way.
+            models.append(contract_model(seed=version))
+            model.load_state_dict(models[-1].state_dict())
+            collector.update_policy_weights_()
+    raise AssertionError("no response was under way at any update")
 
 
 def test_a_killed_learner_leaves_no_server_and_resumes_with_the_checkpoints_weights(arguments, tmp_path):

@@ -2,7 +2,13 @@ import gc
 
 import pytest
 import torch
-from lora_contract import change_adapter, check_adapter_syncs, lora_model
+from helpers import assert_sampler_is_exact
+from lora_contract import (
+    change_adapter,
+    check_a_response_ends_on_the_adapter_that_it_began_on,
+    check_adapter_syncs,
+    lora_model,
+)
 from peft import LoraConfig, get_peft_model
 from policy_contract import LONG, contract_model, sample
 from real_sleep import real_sleep  # noqa: F401
@@ -29,7 +35,21 @@ def start(tokenizer):
 
 
 def test_only_the_adapter_travels(start):
-    check_adapter_syncs(start(lora_model()))
+    check_adapter_syncs(policy := start(lora_model()))
+    vllm = policy.engine._llm.llm_engine
+    check_a_response_ends_on_the_adapter_that_it_began_on(policy, lambda: len(vllm.list_loras()))
+
+
+def test_an_adapter_of_parameters_as_experts_have_it_is_sent_merged(start):
+    config = LoraConfig(
+        target_modules=["v_proj"], target_parameters=["up_proj.weight"], init_lora_weights=False
+    )
+    policy = start(model := get_peft_model(contract_model(), config).eval())
+    assert policy.engine._llm.llm_engine.vllm_config.lora_config is None
+    for _ in range(2):
+        assert_sampler_is_exact(model, sample(policy, [LONG]))
+        change_adapter(model)
+        policy.update_weights()
 
 
 def test_a_4_bit_learner_and_its_engine_agree(start, tokenizer, tmp_path):

@@ -1,17 +1,36 @@
 import json
 import os
+import re
 import signal
+from dataclasses import replace
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import psutil
 import pytest
 import torch
-from helpers import assert_sampler_is_exact
-from lora_contract import check_adapter_syncs, lora_model
-from policy_contract import LONG, PolicyContract, contract_model, sample
+from helpers import assert_sampler_is_exact, stack
+from lora_contract import (
+    check_a_response_ends_on_the_adapter_that_it_began_on,
+    check_adapter_syncs,
+    lora_model,
+)
+from policy_contract import (
+    LONG,
+    SHORT,
+    PolicyContract,
+    contract_model,
+    in_flight,
+    kept_sets,
+    log_probs_by_version,
+    responses,
+    sample,
+)
+from runs import wait_until
 from safetensors.torch import load_file
 
 from torchrl_llm import VLLMPolicy, VLLMServers
+from torchrl_llm.modules.policies.vllm.streams import COMPLETIONS_ROUTE
 from torchrl_llm.trainers import load_config, parts, train
 
 SMALL = {"kv_cache_memory_bytes": 1 << 27}
@@ -50,6 +69,72 @@ def test_only_the_newest_weights_stay_on_disk(base_policy):
     assert len(list(base_policy.engine._scratch.path.rglob("*.safetensors"))) == 1
 
 
+def test_closing_a_variant_leaves_the_server_running(base_policy):
+    base_policy.variant(temperature=0).close()
+    assert len(sample(base_policy, [LONG])) == 1
+
+
+def metric(policy, name):
+    with urlopen(f"{policy.engine.urls[0]}/metrics") as answer:
+        return float(re.search(rf"^vllm:{name}{{.*}} (.*)$", answer.read().decode(), re.MULTILINE)[1])
+
+
+@pytest.fixture
+def endless(base_policy):
+    policy = base_policy.variant(temperature=1)
+    policy._stop = replace(policy._stop, tokens=frozenset())
+    policy.update_weights(contract_model())
+    return policy
+
+
+def test_a_cancelled_request_is_freed(endless):
+    before = metric(endless, "generation_tokens_total")
+    with endless.session() as session:
+        in_flight(session, endless, [5], 500).cancel()
+        session.call(lambda: None)
+        wait_until(lambda: metric(endless, "num_requests_running") == 0)
+    assert metric(endless, "generation_tokens_total") - before < 500
+
+
+def test_a_response_that_our_rule_stops_after_an_update_has_exact_versions(endless):
+    class After300(type(endless._stop)):
+        def reason(self, response):
+            return "stop_string" if len(response) == 300 else None
+
+    endless._stop = After300(**vars(endless._stop))
+    models = {endless.version: contract_model(), endless.version + 1: contract_model(seed=1)}
+    before = metric(endless, "generation_tokens_total")
+    with endless.session() as session:
+        future = in_flight(session, endless, [5], 500)
+        endless.update_weights(models[endless.version + 1])
+        (one,) = session.wait([future])
+    assert one["policy_versions", "response"].unique_consecutive().tolist() == list(models)
+    expected = log_probs_by_version(models, one)
+    torch.testing.assert_close(one["log_probs", "response"], expected, atol=1e-4, rtol=0)
+    assert (len(expected), session.usage.prefilled) == (300, 1 + len(SHORT))
+    assert metric(endless, "generation_tokens_total") - before < 540
+
+
+def test_the_completions_route_gives_the_same_rows_and_the_first_version(endless, monkeypatch, tokenizer):
+    def truncated():
+        policy = endless.variant(temperature=0.8, top_k=9, top_p=0.9, max_new_tokens=300)
+        policy._stop = replace(policy._stop, strings=tuple("abcdefgh"))
+        return sample(policy, [SHORT] * 4)
+
+    expected, first = truncated(), endless.version
+    monkeypatch.setattr(*endless.engine._abilities.values(), "route", COMPLETIONS_ROUTE)
+    assert responses(found := truncated()) == responses(expected)
+    assert list(map(kept_sets, found)) == list(map(kept_sets, expected))
+    with endless.session() as session:
+        future = in_flight(session, endless, [5], 300)
+        endless.update_weights(contract_model(seed=1))
+        (one,) = session.wait([future])
+    assert set(one["policy_versions", "response"].tolist()) == {first}
+    assert session.usage.prefilled == 1 + len(SHORT)
+    with pytest.raises(AssertionError):  # Its later tokens are from the new weights.
+        assert_sampler_is_exact(contract_model(), stack([one]))
+
+
 def test_a_run_pointed_at_a_server_that_stalls_retries_fails_clearly_and_keeps_its_model(
     base_policy, tokenizer, tmp_path
 ):
@@ -82,9 +167,13 @@ def test_a_run_pointed_at_a_server_that_stalls_retries_fails_clearly_and_keeps_i
     assert torch.equal(saved["model.norm.weight"], made["loss"].model.model.norm.weight)
 
 
-def test_closing_a_variant_leaves_the_server_running(base_policy):
-    base_policy.variant(temperature=0).close()
-    assert len(sample(base_policy, [LONG])) == 1
+def test_a_policy_notices_that_another_has_taken_its_server(base_policy, tokenizer):
+    VLLMPolicy(
+        contract_model(), tokenizer, max_new_tokens=4, engine=VLLMServers(base_policy.engine.urls)
+    ).close()
+    for use in (base_policy.update_weights, lambda: sample(base_policy, [SHORT])):
+        with pytest.raises(RuntimeError, match="another run or worker has replaced them"):
+            use()
 
 
 def test_a_server_that_is_too_slow_to_start_is_an_error(tokenizer):
@@ -99,6 +188,9 @@ def test_a_server_takes_adapters_and_its_death_is_a_clear_error_that_leaves_noth
     policy = VLLMPolicy(lora_model(), tokenizer, max_new_tokens=4, engine=VLLMServers(retries=1, **SMALL))
     try:
         check_adapter_syncs(policy)
+        check_a_response_ends_on_the_adapter_that_it_began_on(
+            policy, lambda: len(policy.engine._ask_all("/v1/models")[0]["data"]) - 1
+        )
         started = processes(policy)
         os.kill(started[0].pid, signal.SIGKILL)
         with pytest.raises(

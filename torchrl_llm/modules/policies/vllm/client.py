@@ -1,4 +1,4 @@
-"""Calls vLLM servers concurrently, with timeouts and bounded retries.
+"""Calls vLLM servers concurrently, with timeouts and bounded retries, and reads their streams.
 
 A call is tried again, after a pause that doubles, when the connection fails, the answer is late, or the
 status is 429 or at least 500. Any other refusal is final, and cancels the calls that are still under way.
@@ -11,7 +11,9 @@ import asyncio
 import functools
 import json
 import os
-from collections.abc import Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +25,44 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 32.0
 
 
 class ServerError(RuntimeError):
-    def __init__(self, url: str, message: str) -> None:
+    def __init__(self, url: str, message: str, status: int | None = None) -> None:
         super().__init__(f"the vLLM server at {url} {message}")
-        self.url = url
+        self.url, self.status = url, status
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one try of a call has failed."""
+
+    cause: str
+    status: int | None = None
+
+    @classmethod
+    def of_answer(cls, status: int, text: str) -> "Failure":
+        return cls(f"HTTP {status}: {text[:300]}", status)
+
+    @property
+    def is_final(self) -> bool:
+        return self.status is not None and self.status < 500 and self.status != 429
+
+    def error(self, url: str, route: str, tries: int) -> ServerError:
+        if not self.is_final:
+            return ServerError(url, f"failed {route} in each of {tries} tries; the last: {self.cause}")
+        hint = "; docs/scaling.md says how to start it" if self.status == 404 else ""
+        return ServerError(url, f"refused {route} with {self.cause}{hint}", self.status)
+
+
+def pause_before(attempt: int) -> float:
+    return min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE) if attempt else 0.0
+
+
+def _new_session(timeout: float | None) -> aiohttp.ClientSession:
+    key = os.environ.get("VLLM_API_KEY")
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=timeout),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+    )
 
 
 @dataclass(frozen=True)
@@ -55,16 +92,8 @@ class Client:
         return answers
 
     async def _send_all(self, calls: Sequence[Call]) -> list[Any]:
-        key = os.environ.get("VLLM_API_KEY")
         slots = {call.url: asyncio.Semaphore(self.at_once) for call in calls}
-        async with (
-            aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                timeout=aiohttp.ClientTimeout(total=self.timeout),
-                headers={"Authorization": f"Bearer {key}"} if key else None,
-            ) as session,
-            asyncio.TaskGroup() as group,
-        ):
+        async with _new_session(self.timeout) as session, asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._send(session, slots[call.url], call)) for call in calls]
         return [task.result() for task in tasks]
 
@@ -72,25 +101,93 @@ class Client:
         method = "GET" if call.body is None else "POST"
         async with slot:
             for attempt in range(self.retries + 1):
-                if attempt:
-                    await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
+                await asyncio.sleep(pause_before(attempt))
                 try:
                     async with session.request(
                         method, call.url + call.route, json=call.body, allow_redirects=False
                     ) as answer:
                         status, text = answer.status, await answer.text(errors="replace")
                 except TimeoutError:
-                    cause = f"no answer within {self.timeout:g} s"
-                    continue
+                    failure = Failure(f"no answer within {self.timeout:g} s")
                 except aiohttp.ClientError as error:
-                    cause = f"{type(error).__name__}: {error}"
-                    continue
-                if status == 200:
-                    return json.loads(text) if text.startswith(("{", "[")) else None
-                cause = f"HTTP {status}: {text[:300]}"
-                if status < 500 and status != 429:
-                    hint = "; docs/scaling.md says how to start it" if status == 404 else ""
-                    raise ServerError(call.url, f"refused {call.route} with {cause}{hint}")
-        raise ServerError(
-            call.url, f"failed {call.route} in each of {self.retries + 1} tries; the last: {cause}"
+                    failure = Failure(f"{type(error).__name__}: {error}")
+                else:
+                    if status == 200:
+                        return json.loads(text) if text.startswith(("{", "[")) else None
+                    if (failure := Failure.of_answer(status, text)).is_final:
+                        break
+        raise failure.error(call.url, call.route, self.retries + 1)
+
+
+Receiver = Callable[[dict[str, Any] | Failure | None], None]
+"""Gets each chunk of a stream, and then None if the stream is complete, or else a `Failure`."""
+
+
+class Streams:
+    """Reads streams of server-sent events, in a thread of its own. Their callers time them, and retry.
+
+    It has its own event loop, since a user's coroutine may block the one that they all share.
+    """
+
+    def __init__(self, at_once: int) -> None:
+        self._slots: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(at_once)
         )
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._session: aiohttp.ClientSession | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+
+    def open(self, name: str, call: Call, receive: Receiver, pause: float = 0.0) -> None:
+        def start() -> None:
+            self._tasks[name] = self._loop.create_task(self._stream(call, receive, pause))
+            self._tasks[name].add_done_callback(lambda task: self._tasks.pop(name))
+
+        self._loop.call_soon_threadsafe(start)
+
+    def drop(self, name: str) -> None:
+        self._loop.call_soon_threadsafe(lambda: name in self._tasks and self._tasks[name].cancel())
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._drop_all(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _drop_all(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        if self._session is not None:
+            await self._session.close()
+
+    async def _stream(self, call: Call, receive: Receiver, pause: float) -> None:
+        await asyncio.sleep(pause)
+        self._session = self._session or _new_session(None)
+        try:
+            async with (
+                self._slots[call.url, call.route],
+                self._session.post(call.url + call.route, json=call.body, allow_redirects=False) as answer,
+            ):
+                failure = await _read_events(answer, receive)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            failure = Failure(f"{type(error).__name__}: {error}")
+        receive(failure)
+
+
+async def _read_events(answer: aiohttp.ClientResponse, receive: Receiver) -> Failure | None:
+    if answer.status != 200:
+        return Failure.of_answer(answer.status, await answer.text(errors="replace"))
+    rest, is_complete = b"", False
+    # Not line by line: aiohttp limits a line's length, and one with many log-probs is longer.
+    async for data in answer.content.iter_any():
+        *lines, rest = (rest + data).split(b"\n")
+        for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
+            if payload == b"[DONE]":
+                is_complete = True
+            elif "error" in (chunk := json.loads(payload)):
+                return Failure.of_answer(chunk["error"].get("code") or 500, chunk["error"].get("message", ""))
+            else:
+                receive(chunk)
+    return None if is_complete else Failure("its stream broke off")

@@ -8,11 +8,14 @@ import importlib.metadata
 import os
 import shutil
 import sys
+import threading
+import time
+import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,53 +23,109 @@ from torch import nn
 from ....utils.checks import require_extra
 from ....utils.processes import scratch_folder
 from ...log_probs import has_adapter
+from ...micro_batches import Budget
 from ...model.patching import compute_dtype
-from ...model.weights import write_checkpoint
+from ...model.weights import inner_model, is_sent_merged, write_adapter, write_checkpoint
+from ..requests import Backend, Distribution
 
 SUPPORTED = ((0, 32), (0, 35))
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_DEFAULT_LENGTH = 4096
+_TIES = 16  # vLLM may keep all tokens that tie with the last of top-k.
+SHARE_BESIDE_LEARNER, SHARE_OF_OWN_GPU = 0.4, 0.85
 _CPU_CACHE_BYTES = 1 << 30
 
 # vLLM's default log-probs ignore the temperature, and by default a checkpoint's sampling settings apply.
 EXACT = {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
 
 
-@dataclass(frozen=True)
-class Request:
-    """One context to continue. Requests of the same `group` are sent to the same server."""
+@dataclass(eq=False)
+class Weights:
+    """One set of weights that vLLM was given.
 
-    context: tuple[int, ...]
-    group: object
-    sampling: Mapping[str, Any]
-    """Sampling options, under names that both `SamplingParams` and the completions route accept."""
+    Attributes:
+        label: unique. It salts the prefix cache, and is the name under which vLLM knows these weights.
+        adapter: its folder, if they are a LoRA adapter. A request stays with the adapter that it began on.
+        users: how many requests that began on them are in flight.
+        needed_until: the time until which a server may still be running such a request that was dropped.
+    """
+
+    label: str
+    number: int
+    adapter: Path | None = None
+    users: int = 0
+    needed_until: float = 0.0
 
 
-Completion = tuple[list[int], list[float]]
-"""The sampled token ids, and their log-probs."""
-
-
-class Engine(Protocol):
-    """What `VLLMPolicy` calls on an engine. Only `close` is for users."""
+class Engine:
+    """What `VLLMPolicy` calls on an engine, and the bookkeeping of weights. Only `close` is for users."""
 
     _max_model_len: int
+    _vocabulary: int
+    _scratch: "Scratch"
     _remake: Callable[[], "Engine"]
     """Makes an engine with the same settings, also in another process."""
+    _is_exclusive = False
+    """Whether such an engine would drive the same vLLM as this one."""
+
+    def __init__(self) -> None:
+        self._name = f"torchrl-llm-{uuid.uuid4().hex}"
+        self._weights = Weights(f"{self._name}-0", 0)
+        self._adapters: list[Weights] = []
 
     def _start(self, model: nn.Module, tokenizer: Any) -> None:
-        """Start or connect to vLLM, and give it the model's base weights."""
+        """Start or connect to vLLM, and give it the model's weights, but for a separate adapter."""
+        raise NotImplementedError
 
-    def _generate(self, requests: Sequence[Request]) -> list[Completion]: ...
+    def _backend(self, budget: Budget, version: int, wake: threading.Event) -> Backend:
+        raise NotImplementedError
 
-    def _load_weights(self, model: nn.Module) -> None: ...
+    def _check_distribution(self, distribution: Distribution) -> None:
+        """Refuse one whose log-probs or kept tokens vLLM would not report."""
+        raise NotImplementedError
 
-    def _load_adapter(self, model: nn.Module) -> None: ...
+    def _load_weights(self, model: nn.Module) -> None:
+        """Replace vLLM's weights, and `_weights` with `_next_weights()`."""
+        raise NotImplementedError
 
-    def _clear_prefix_cache(self) -> None: ...
+    def _add_adapter(self, weights: Weights) -> None:
+        raise NotImplementedError
 
-    def _rest(self) -> None: ...
+    def _remove_adapter(self, weights: Weights) -> None:
+        raise NotImplementedError
 
-    def close(self) -> None: ...
+    def _rest(self) -> None:
+        """Free the GPU's memory, if this engine can."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _log_probs_needed(self, distribution: Distribution) -> int:
+        """How many of the likeliest tokens vLLM has to report, for all that it kept to be among them."""
+        return min((distribution.top_k or 0) + _TIES, self._vocabulary) if distribution.records else 0
+
+    def _next_weights(self, adapter: Path | None = None) -> Weights:
+        number = self._weights.number + 1
+        return Weights(f"{self._name}-{number}", number, adapter)
+
+    def _load_adapter(self, model: nn.Module) -> None:
+        write_adapter(model, folder := self._scratch.new_folder("adapter"))
+        self._add_adapter(weights := self._next_weights(folder))
+        self._weights = weights
+        self._adapters.append(weights)
+        self._unload_unused()
+
+    def _unload_unused(self) -> None:
+        """An adapter's files stay as long as it does, because vLLM may evict it and read it again."""
+        for old in self._adapters[:-1]:
+            if old.adapter is not None and not old.users and old.needed_until <= time.monotonic():
+                self._adapters.remove(old)
+                self._remove_adapter(old)
+                shutil.rmtree(old.adapter)
+
+
+def has_separate_adapter(model: nn.Module) -> bool:
+    """Whether vLLM gets the base weights once, and from then on only this model's adapter."""
+    return has_adapter(model) and not is_sent_merged(model)
 
 
 def require_vllm() -> None:
@@ -96,22 +155,49 @@ def check_options(options: Mapping[str, Any]) -> None:
     """Refuse engine arguments that this package has to set itself."""
     if fixed := options.keys() & {*EXACT, "model", "dtype", "enable_lora", "served_model_name"}:
         raise ValueError(f"{min(fixed)} cannot be set: it follows from the model, or exact log-probs need it")
+    overrides = options.get("hf_overrides") or {}
+    if not isinstance(overrides, Mapping) and not callable(overrides):
+        raise ValueError(f"hf_overrides must be a mapping, not {overrides!r}")
 
 
-def engine_arguments(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def engine_arguments(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """vLLM's engine arguments for this model, with the user's `options` applied last."""
-    trained_length = getattr(model.config.get_text_config(), "max_position_embeddings", _DEFAULT_LENGTH)
-    arguments: dict[str, Any] = {"max_model_len": min(trained_length, _DEFAULT_LENGTH), **EXACT}
-    arguments["dtype"] = str(compute_dtype(model)).removeprefix("torch.")
-    if compute_dtype(model) != torch.float32:
-        arguments["hf_overrides"] = {"head_dtype": "float32"}
+    inner, dtype = inner_model(model), compute_dtype(model)
+    # A length of -1 is the model's own, or the most that the cache holds. For log-probs it is no limit.
+    arguments: dict[str, Any] = {"max_model_len": -1, "max_logprobs": -1, **EXACT}
+    arguments["dtype"] = str(dtype).removeprefix("torch.")
+    if any(getattr(part, "_auto_class", None) for part in (inner, inner.config, tokenizer)):
+        arguments["trust_remote_code"] = True  # The code that this process is running already.
+    if inner.config.get_text_config() is not inner.config:
+        arguments["language_model_only"] = True  # It then needs no processor, and no memory for images.
     if not torch.cuda.is_available():
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": _CPU_CACHE_BYTES}
-    if has_adapter(model):
+    if has_separate_adapter(model):
+        if dtype == torch.float32 and torch.cuda.is_available():
+            raise ValueError(
+                "vLLM's LoRA kernels for GPUs take no fp32: set model.precision=bf16, or give it a model "
+                "from use_mixed_precision"
+            )
         config = model.active_peft_config
         rank = max([config.r, *config.rank_pattern.values()])
         arguments |= {"enable_lora": True, "max_lora_rank": next((r for r in _LORA_RANKS if r >= rank), rank)}
-    return arguments | dict(options)
+        # With one, new requests would wait until those on the previous adapter have ended.
+        arguments["max_loras"] = min(2, options.get("max_cpu_loras") or 2)
+    arguments |= options
+    if dtype != torch.float32:
+        arguments["hf_overrides"] = _with_fp32_head(options.get("hf_overrides") or {})
+    return arguments
+
+
+def _with_fp32_head(overrides: Any) -> Any:
+    if isinstance(overrides, Mapping):
+        return {"head_dtype": "float32", **overrides}
+
+    def override(config: Any) -> Any:
+        config.head_dtype = "float32"
+        return overrides(config)
+
+    return override
 
 
 class Scratch:
@@ -128,14 +214,14 @@ class Scratch:
         tokenizer.save_pretrained(folder)
         return folder
 
-    def new_folder(self) -> Path:
+    def new_folder(self, kind: str = "weights") -> Path:
         self.count += 1
-        folder = self.path / f"weights-{self.count}"
+        folder = self.path / f"{kind}-{self.count}"
         folder.mkdir()
         return folder
 
     def drop_older(self) -> None:
-        """Delete all weights but the newest update, which stays because vLLM may read an adapter again."""
+        """Delete all full weights but the newest update."""
         for file in self.path.glob("model/*.safetensors*"):
             file.unlink()
         for folder in self.path.glob("weights-*"):

@@ -2,18 +2,19 @@
 
 import contextlib
 import json
+import math
 import socket
 import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ....utils.processes import child_environment, end_group, start_group
 from .client import Call, Client, ServerError
-from .engine import local_environment
+from .engine import SHARE_BESIDE_LEARNER, SHARE_OF_OWN_GPU, local_environment
 
 _GRACE_SECONDS = 15
 _LOG_TAIL = 1500
@@ -36,6 +37,34 @@ def _flags(arguments: Mapping[str, Any]) -> list[str]:
     return flags
 
 
+def gpu_arguments(
+    gpus: Sequence[str], count: int, learner: str | None, options: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """How each of `count` servers spreads over its GPUs, and its share of their memory. `options` win.
+
+    Args:
+        gpus: each server's, such as `"2,3"`. Without any, all servers are beside the learner.
+        learner: the GPU that the model is on, named in the same way.
+    """
+    if not gpus:
+        return [{"gpu_memory_utilization": SHARE_BESIDE_LEARNER / count, **options} for _ in range(count)]
+    lists, found = [[name.strip() for name in entry.split(",")] for entry in gpus], []
+    others = math.prod(int(options.get(f"{kind}_parallel_size", 1)) for kind in ("pipeline", "data"))
+    for own in lists:
+        size = int(options.get("tensor_parallel_size", max(1, len(own) // others)))
+        if size * others > len(own):
+            raise ValueError(
+                f"a server's parallel sizes need {size * others} GPUs, but its entry in gpus has {len(own)}"
+            )
+        share = min(
+            (SHARE_BESIDE_LEARNER if name == learner else SHARE_OF_OWN_GPU)
+            / sum(name in one for one in lists)
+            for name in own
+        )
+        found.append({"tensor_parallel_size": size, "gpu_memory_utilization": share, **options})
+    return found
+
+
 class ServerProcess:
     """One `vllm serve` process, with the routes for weight updates enabled. Call `stop()` to end it."""
 
@@ -52,7 +81,6 @@ class ServerProcess:
             environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # The handles are pickled.
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
-            arguments = {"tensor_parallel_size": len(gpus.split(",")), **arguments}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
         command += _flags({**arguments, "host": host, "port": port})
         self._log = log

@@ -2,20 +2,26 @@
 
 import functools
 import logging
+import math
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...micro_batches import Budget
 from ...model.patching import compute_dtype
-from ...model.weights import checkpoint_weights, write_adapter
+from ...model.weights import checkpoint_weights
+from ..requests import Backend, Distribution
+from .backend import Flight, VLLMBackend, is_over
 from .engine import (
-    Completion,
+    SHARE_BESIDE_LEARNER,
     Engine,
-    Request,
     Scratch,
+    Weights,
     check_options,
     engine_arguments,
     local_environment,
@@ -25,15 +31,15 @@ from .engine import (
 _PARTS = ("weights", "kv_cache")
 
 
-class VLLMEngine:
+class VLLMEngine(Engine):
     """Runs vLLM in this process, for `VLLMPolicy(engine=...)`. It starts when the policy is made.
 
     Weight updates are read straight from the learner's memory. A LoRA adapter goes through a temporary file.
 
     Args:
         sleep: free the engine's GPU memory between batches. By default, it does whenever there is a GPU.
-        **options: vLLM's engine arguments, such as `max_model_len` (by default the model's, up to 4,096) and
-            `gpu_memory_utilization` (by default 0.4).
+        **options: vLLM's engine arguments, such as `max_model_len` (by default the model's, or the most
+            that the cache holds) and `gpu_memory_utilization` (by default 0.4).
 
     Example:
         >>> from torchrl_llm import VLLMEngine, VLLMPolicy
@@ -43,20 +49,21 @@ class VLLMEngine:
     """
 
     def __init__(self, *, sleep: bool | None = None, **options: Any) -> None:
+        super().__init__()
         require_vllm()
         check_options(options)
         self._options = options
         self._remake: Callable[[], Engine] = functools.partial(VLLMEngine, sleep=False, **options)
         self._sleeps = torch.cuda.is_available() if sleep is None else sleep
         self._asleep: set[str] = set()
-        self._adapter: Any = None
         self._llm: Any = None
 
     def _start(self, model: nn.Module, tokenizer: Any) -> None:
         if self._llm is not None:
             raise ValueError("this engine already serves a policy: use policy.variant for a second one")
-        on_gpu = {"gpu_memory_utilization": 0.4, "enable_sleep_mode": self._sleeps}
-        arguments = engine_arguments(model, (on_gpu if torch.cuda.is_available() else {}) | self._options)
+        on_gpu = {"gpu_memory_utilization": SHARE_BESIDE_LEARNER, "enable_sleep_mode": self._sleeps}
+        options = (on_gpu if torch.cuda.is_available() else {}) | self._options
+        arguments = engine_arguments(model, tokenizer, options)
         self._scratch = Scratch(None)
         folder = self._scratch.first_checkpoint(model, tokenizer)
 
@@ -75,47 +82,41 @@ class VLLMEngine:
         logging.getLogger("vllm.model_executor.model_loader.reload.layerwise").addFilter(
             _is_not_rotary_warning
         )
-        self._max_model_len: int = self._llm.llm_engine.model_config.max_model_len
+        config = self._llm.llm_engine.model_config
+        self._max_model_len, self._vocabulary = config.max_model_len, config.get_vocab_size()
         self._scratch.drop_older()
 
-    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
-        from vllm import SamplingParams
+    def _backend(self, budget: Budget, version: int, wake: threading.Event) -> Backend:
+        self._wake()
+        return _LocalBackend(self, budget, version, wake)
 
-        self._wake(*_PARTS)
-        prompts = [{"prompt_token_ids": list(request.context)} for request in requests]
-        settings = [SamplingParams(**request.sampling) for request in requests]
-        results = self._llm.generate(prompts, settings, use_tqdm=False, lora_request=self._adapter)
-        return [
-            (
-                list(one.token_ids),
-                [at[token].logprob for token, at in zip(one.token_ids, one.logprobs, strict=True)],
+    def _check_distribution(self, distribution: Distribution) -> None:
+        self._wake()
+        needed = self._log_probs_needed(distribution)
+        if 0 <= (limit := self._llm.llm_engine.model_config.max_logprobs) < needed:
+            raise ValueError(
+                f"training with top_k={distribution.top_k} needs a max_logprobs of at least {needed}, for "
+                f"vLLM to report the tokens that it keeps, but the engine's is {limit}"
             )
-            for one in (result.outputs[0] for result in results)
-        ]
 
     def _load_weights(self, model: nn.Module) -> None:
         self._wake("weights")
+        self._weights = self._next_weights()
         weights = checkpoint_weights(model, compute_dtype(model))
         self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
 
-    def _load_adapter(self, model: nn.Module) -> None:
-        from vllm.lora.request import LoRARequest
-
+    def _add_adapter(self, weights: Weights) -> None:
         self._wake("weights")
-        write_adapter(model, folder := self._scratch.new_folder())
-        if self._adapter is not None:
-            self._llm.llm_engine.remove_lora(self._adapter.lora_int_id)
-        self._adapter = LoRARequest(folder.name, self._scratch.count, str(folder))
-        self._llm.llm_engine.add_lora(self._adapter)
-        self._scratch.drop_older()
+        self._llm.llm_engine.add_lora(_lora_request(weights))
 
-    def _clear_prefix_cache(self) -> None:
-        if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM did not clear its prefix cache, so it would sample from old weights")
+    def _remove_adapter(self, weights: Weights) -> None:
+        self._llm.llm_engine.remove_lora(weights.number)
 
     def _rest(self) -> None:
         if self._sleeps and self._asleep != set(_PARTS):
             self._wake(*_PARTS)
+            if self._llm.llm_engine.has_unfinished_requests():  # Sleep would abort them.
+                return
             # Level 1 keeps the weights in the CPU's memory. Level 2 would lose the synced ones.
             self._llm.sleep(level=1)
             self._asleep = set(_PARTS)
@@ -135,6 +136,78 @@ class VLLMEngine:
             llm, self._llm = self._llm, None
             self._scratch.remove()
             llm.llm_engine.engine_core.shutdown()
+
+
+class _LocalBackend(VLLMBackend):
+    """Steps the engine itself, so weights change only between steps, and each token's version is exact."""
+
+    _engine: VLLMEngine
+
+    def __init__(self, engine: VLLMEngine, budget: Budget, version: int, wake: threading.Event) -> None:
+        super().__init__(engine, budget, version, wake)
+        self._vllm = engine._llm.llm_engine
+
+    def _send(self, flight: Flight) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self._engine._wake(*_PARTS)
+        prompt = {"prompt_token_ids": list(flight.request.context), "cache_salt": flight.weights.label}
+        settings = SamplingParams(
+            **self._sampling(flight),
+            detokenize=False,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        self._vllm.add_request(flight.id, prompt, settings, lora_request=_lora_request(flight.weights))
+
+    def _abort(self, flight: Flight) -> None:
+        if self._engine._llm is not None:
+            self._vllm.abort_request([flight.id])
+
+    def _poll(self) -> None:
+        self._engine._wake()
+        stepped = [(self._sent[output.request_id], output) for output in self._vllm.step()]
+        self._count_step([flight for flight, _ in stepped if flight.request.tokens])
+        for flight, output in stepped:
+            request, (new,) = flight.request, output.outputs
+            if not request.tokens:
+                request.usage.prefilled += len(request.context) - (output.num_cached_tokens or 0)
+            log_probs = ({token: one.logprob for token, one in at.items()} for at in new.logprobs or ())
+            version = flight.version if flight.weights.adapter else self._version
+            self._take(flight, zip(new.token_ids, log_probs, strict=True), version)
+            if is_over(request) and not output.finished:
+                self._abort(flight)
+            if is_over(request) or output.finished:
+                self._end(flight)
+
+    def _count_step(self, flights: list[Flight]) -> None:
+        rows = min(self._vllm.vllm_config.scheduler_config.max_num_seqs, self._budget.rows or math.inf)
+        tokens = (self._contexts.total + self._reserved) / (self._budget.tokens or math.inf)
+        for usage in (flight.request.usage for flight in flights):
+            usage.steps += 1 / len(flights)
+            usage.rows += 1
+            usage.filled += min(1.0, max(len(flights) / rows, tokens)) / len(flights)
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """On a GPU, vLLM begins a step before it has handed out the last one's tokens. Those are old."""
+        if not self._sent:
+            yield
+            return
+        self._engine._wake()
+        self._vllm.sleep(level=0, mode="keep")  # This only stops the scheduler.
+        try:
+            for _ in range(self._vllm.vllm_config.max_concurrent_batches - 1):
+                self._poll()
+            yield
+        finally:
+            self._vllm.wake_up(["scheduling"])
+
+
+def _lora_request(weights: Weights) -> Any:
+    from vllm.lora.request import LoRARequest
+
+    return weights.adapter and LoRARequest(weights.label, weights.number, str(weights.adapter))
 
 
 def _is_not_rotary_warning(record: logging.LogRecord) -> bool:

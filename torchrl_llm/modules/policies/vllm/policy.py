@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -12,11 +13,11 @@ from ...micro_batches import Budget
 from ...model.weights import base_weights, check_same_names, copy_weights
 from ..base import BasePolicy
 from ..requests import Backend
-from .engine import Engine
+from .engine import Engine, has_separate_adapter
 from .local import VLLMEngine
-from .requests import ChunkBackend
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
+_BYTES_A_LOG_PROB, _MUCH_FOR_A_RESPONSE = 90, 1 << 25
 
 
 class VLLMPolicy(BasePolicy):
@@ -24,13 +25,14 @@ class VLLMPolicy(BasePolicy):
 
     The engine starts with the weights that `model` has in memory. It gets later ones only through
     `update_weights`, which a collector's `update_policy_weights_` calls. For a LoRA model, an update sends
-    only the adapter.
+    only the adapter, and responses that are under way end on the one that they began on. An adapter of
+    stacked experts is merged in, and sent as full weights.
 
     Args:
-        model, tokenizer, max_new_tokens, ignore_eos, stop, seed: as in `TransformersPolicy`.
+        model, tokenizer, max_new_tokens, top_k, top_p, ignore_eos, stop, seed: as in `TransformersPolicy`.
         temperature: 0 for greedy sampling, or at least 0.01.
-        micro_batch_size, micro_batch_tokens: limits on what is sent to the engine at once. By default there
-            are none, and the engine schedules all rows itself.
+        micro_batch_size, micro_batch_tokens: limits on what the engine has at once. By default there are
+            none, and the engine schedules all rows itself.
         engine: a `VLLMEngine` or `VLLMServers`. By default, a new `VLLMEngine`.
 
     Attributes:
@@ -73,9 +75,9 @@ class VLLMPolicy(BasePolicy):
         self.engine = engine
         engine._start(self.model, self._stop.tokenizer)
         try:
-            if has_adapter(self.model):
+            self._check_distribution()
+            if has_separate_adapter(self.model):
                 engine._load_adapter(self.model)
-            engine._clear_prefix_cache()
         except BaseException:
             self.close()
             raise
@@ -87,6 +89,21 @@ class VLLMPolicy(BasePolicy):
         del twin.engine
         self.close()
         return lambda: twin._start(make_engine())
+
+    def _set_distribution(self, temperature: float, top_k: int | None, top_p: float, records: bool) -> None:
+        super()._set_distribution(temperature, top_k, top_p, records)
+        if hasattr(self, "engine"):
+            self._check_distribution()
+
+    def _check_distribution(self) -> None:
+        self.engine._check_distribution(distribution := self._distribution)
+        size = self.engine._log_probs_needed(distribution) * self._max_new_tokens * _BYTES_A_LOG_PROB
+        if size > _MUCH_FOR_A_RESPONSE:
+            warnings.warn(
+                f"with top_k={distribution.top_k}, vLLM holds up to {size >> 20} MiB of log-probs in the "
+                "host's memory for each response that is under way: a lower top_k takes less",
+                stacklevel=4,
+            )
 
     def _check_temperature(self, temperature: float) -> None:
         super()._check_temperature(temperature)
@@ -107,19 +124,18 @@ class VLLMPolicy(BasePolicy):
             check_same_names(base_weights(source := weights), base_weights(self.model))
         elif weights is not None:
             copy_weights(weights, self.model)
-        if has_adapter(source):
+        if has_separate_adapter(source):
             self.engine._load_adapter(source)
         else:
             self.engine._load_weights(source)
-        # vLLM keeps its prefix cache across updates, with keys and values from the old weights.
-        self.engine._clear_prefix_cache()
 
     def _backend(self, version: int, wake: threading.Event) -> Backend:
-        return ChunkBackend(self.engine, self._budget, version)
+        return self.engine._backend(self._budget, version, wake)
 
     def rest(self) -> None:
-        """Put a `VLLMEngine` to sleep until the next call, if it was made to sleep."""
-        self.engine._rest()
+        """Put a `VLLMEngine` to sleep until the next call, if it was made to sleep and is idle."""
+        with self.session() as session:
+            session.call(self.engine._rest)
 
     def close(self) -> None:
         """Stop the engine. A variant does nothing, since the engine belongs to the original policy."""

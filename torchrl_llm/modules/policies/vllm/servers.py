@@ -4,9 +4,12 @@ Requests and answers carry token ids, so nothing is tokenised twice. New weights
 files, or from GPU to GPU.
 """
 
+import contextlib
 import functools
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +18,22 @@ from torch import nn
 
 from ....utils.checks import check_choice, check_count, check_number
 from ....utils.processes import visible_gpus
+from ...micro_batches import Budget
 from ...model.patching import compute_dtype
-from ...model.weights import write_adapter, write_checkpoint
+from ...model.weights import inner_model, write_checkpoint
+from ..requests import Backend, Distribution
 from .client import Call, Client, ServerError
-from .engine import Completion, Engine, Request, Scratch, check_options, engine_arguments, require_vllm
+from .engine import Engine, Scratch, Weights, check_options, engine_arguments, require_vllm
 from .gpu_transfer import GpuTransfer
-from .launch import ServerProcess
+from .launch import ServerProcess, gpu_arguments
+from .streams import ServerBackend, examine
 
-_ADAPTER = "torchrl-llm-adapter"
 _REQUESTS_AT_ONCE = 256
 _REMEMBERED_GROUPS = 1 << 16
+_TIDY_SECONDS = 5.0
 
 
-class VLLMServers:
+class VLLMServers(Engine):
     """Starts vLLM servers or connects to running ones, for `VLLMPolicy(engine=...)`.
 
     Anyone who can reach a server's control routes can replace its weights, so keep it on a trusted network.
@@ -40,7 +46,7 @@ class VLLMServers:
         gpus: the GPUs of each server that is started, as this process numbers them: `["1", "2,3"]`.
         host: the address on which started servers listen.
         trainer_address: the address at which servers reach this process, for NCCL.
-        timeout: seconds allowed for one request.
+        timeout: seconds that a server may go without sending a token, or take to load weights.
         retries: further tries after a lost connection, a timeout, or an answer of 429 or 5xx.
         start_timeout: seconds allowed for started servers to become ready.
         **options: vLLM's engine arguments, for servers that are started.
@@ -68,6 +74,7 @@ class VLLMServers:
         start_timeout: float = 900.0,
         **options: Any,
     ) -> None:
+        super().__init__()
         check_choice("transfer", transfer, ("files", "nccl", "ipc"))
         check_number("timeout", timeout, above=0)
         check_number("start_timeout", start_timeout, above=0)
@@ -90,7 +97,8 @@ class VLLMServers:
         self._client = Client(timeout, retries, _REQUESTS_AT_ONCE)
         self._processes: dict[str, ServerProcess] = {}
         self._transfers: list[GpuTransfer] = []
-        self._url_of_group: dict[object, str] = {}
+        self._is_exclusive = not self._count
+        self._url_of_group: dict[Hashable, str] = {}
         self._names: dict[str, str] = {}
         options = options | {"transfer": transfer, "weights_dir": weights_dir, "gpus": gpus, "host": host}
         options |= {"trainer_address": trainer_address, "timeout": timeout, "retries": retries}
@@ -109,22 +117,35 @@ class VLLMServers:
                 raise
         served = [answer["data"][0] for answer in self._ask_all("/v1/models")]
         self._names = {url: one["id"] for url, one in zip(self.urls, served, strict=True)}
-        self._max_model_len: int = min(one["max_model_len"] for one in served)
+        self._max_model_len = min(one["max_model_len"] for one in served)
+        self._vocabulary = inner_model(model).config.get_text_config().vocab_size
         if self._transfer != "files":
             for url, answer in zip(self.urls, self._ask_all("/get_world_size"), strict=True):
                 settings = answer["world_size"], self._trainer_address, self._client.timeout
                 self._transfers.append(GpuTransfer(self._transfer, model, url, *settings))
-        if not self._count:
+        if self._count:
+            self._label_weights()
+        else:
             self._load_weights(model)
+        try:
+            self._abilities = {url: examine(self._client, url, name) for url, name in self._names.items()}
+        except ServerError as error:
+            raise self._explained(error) from None
 
     def _launch(self, model: nn.Module, tokenizer: Any) -> None:
-        arguments = engine_arguments(model, self._options)
+        arguments: dict[str, Any] = {"enable_scale_out": True, "enable_prompt_tokens_details": True}
+        arguments |= engine_arguments(model, tokenizer, self._options)
         if self._transfer != "files":
             arguments["weight_transfer_config"] = {"backend": self._transfer}
+        each = [arguments] * self._count
+        if self._gpus or torch.cuda.is_available():
+            device = next(model.parameters()).device
+            learner = visible_gpus(str(device.index)) if device.type == "cuda" else None
+            each = gpu_arguments(self._gpus, self._count, learner, arguments)
         folder = self._scratch.first_checkpoint(model, tokenizer)
-        for index in range(self._count):
+        for index, own in enumerate(each):
             gpus, log = self._gpus[index] if self._gpus else None, self._scratch.path / f"server-{index}.log"
-            process = ServerProcess(folder, arguments, self._host, gpus, log)
+            process = ServerProcess(folder, own, self._host, gpus, log)
             self._processes[process.url] = process
         self.urls = list(self._processes)
         deadline = time.monotonic() + self._start_timeout
@@ -132,66 +153,110 @@ class VLLMServers:
             process.wait_until_ready(deadline)
         self._scratch.drop_older()
 
+    def _explained(self, error: ServerError) -> RuntimeError:
+        """If a server that we started fails, add the end of its log to the error."""
+        process = self._processes.get(error.url)
+        return error if process is None else RuntimeError(f"{error}. {process.state()}")
+
     def _send(self, calls: list[Call]) -> list[Any]:
-        """Send the calls. If a server that we started fails, add the end of its log to the error."""
         try:
             return self._client.send(calls)
         except ServerError as error:
-            if error.url not in self._processes:
-                raise
-            raise RuntimeError(f"{error}. {self._processes[error.url].state()}") from None
+            raise self._explained(error) from None
 
     def _ask_all(self, route: str, body: dict[str, Any] | None = None) -> list[Any]:
         return self._send([Call(url, route, body) for url in self.urls])
 
-    def _generate(self, requests: Sequence[Request]) -> list[Completion]:
+    def _check_distribution(self, distribution: Distribution) -> None:
+        for abilities in self._abilities.values():
+            abilities.check(distribution, self._log_probs_needed(distribution))
+
+    def _backend(self, budget: Budget, version: int, wake: threading.Event) -> Backend:
+        return ServerBackend(self, budget, version, wake)
+
+    def _url_for(self, group: Hashable) -> str:
+        """All turns of a group go to one server, whose prefix cache then has their prompt."""
         if len(self._url_of_group) > _REMEMBERED_GROUPS:
             self._url_of_group.clear()
-        calls = []
-        for request in requests:
-            # All turns of a group go to one server, whose prefix cache then has their prompt.
-            url = self._url_of_group.setdefault(
-                request.group, self.urls[len(self._url_of_group) % len(self.urls)]
-            )
-            body = {"model": self._names[url], "prompt": request.context, "return_token_ids": True}
-            calls.append(Call(url, "/v1/completions", {**body, **request.sampling}))
-        choices = [answer["choices"][0] for answer in self._send(calls)]
-        return [(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+        return self._url_of_group.setdefault(group, self.urls[len(self._url_of_group) % len(self.urls)])
+
+    def _label_weights(self) -> None:
+        self._weights = self._next_weights()
+        self._ask_all("/update_weight_version", {"new_version": self._weights.label})
+
+    def _foreign(self, url: str, label: str) -> ServerError | None:
+        """The error for a server whose weights have this label, unless it is one of ours."""
+        if label.startswith(self._name):
+            return None
+        return ServerError(
+            url,
+            "no longer has our weights: it was restarted, or another run or worker has replaced them. "
+            "Only one policy at a time can use a server",
+        )
+
+    def _check_labels(self) -> None:
+        if self._weights.number:
+            for url, answer in zip(self.urls, self._ask_all("/weight_info"), strict=True):
+                if error := self._foreign(url, answer["weight_version"]):
+                    raise error
+
+    @contextlib.contextmanager
+    def _replacing(self) -> Iterator[None]:
+        """Within this context the servers stand still, and keep their requests, to have weights replaced."""
+        self._check_labels()
+        try:
+            self._ask_all("/pause?mode=keep&clear_cache=false", {})
+            yield
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # The first error says more.
+                self._resume()
+            raise
+        self._resume()
+
+    def _resume(self) -> None:
+        self._label_weights()
+        self._ask_all("/resume", {})
 
     def _load_weights(self, model: nn.Module) -> None:
-        for transfer in self._transfers:
-            transfer.send(model)
-        if not self._transfers:
-            write_checkpoint(model, compute_dtype(model), folder := self._scratch.new_folder())
+        if self._transfers:
+            with self._replacing():
+                for transfer in self._transfers:
+                    transfer.send(model)
+            return
+        write_checkpoint(model, compute_dtype(model), folder := self._scratch.new_folder())
+        with self._replacing():
             try:
                 self._ask_all(
                     "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
                 )
             except ServerError as error:
                 raise RuntimeError(f"{error}. It must be able to read {folder} (see weights_dir)") from None
-            self._scratch.drop_older()
-
-    def _load_adapter(self, model: nn.Module) -> None:
-        write_adapter(model, folder := self._scratch.new_folder())
-        self._ask_all(
-            "/v1/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": str(folder), "load_inplace": True}
-        )
-        self._names = dict.fromkeys(self.urls, _ADAPTER)
         self._scratch.drop_older()
 
-    def _clear_prefix_cache(self) -> None:
-        for attempt in range(self._client.retries + 1):
-            time.sleep(attempt)
-            if all(answer["success"] for answer in self._ask_all("/reset_prefix_cache", {})):
-                return
-        raise RuntimeError("a vLLM server did not clear its prefix cache: is another client using it?")
+    def _add_adapter(self, weights: Weights) -> None:
+        self._check_labels()
+        body = {"lora_name": weights.label, "lora_path": str(weights.adapter)}
+        for url in self.urls:
+            try:
+                self._client.send([Call(url, "/v1/load_lora_adapter", body)])
+            except ServerError as error:
+                # A try whose answer was lost may have loaded it, and then the next is refused.
+                served = self._send([Call(url, "/v1/models")])[0]["data"] if error.status else []
+                if not any(one["id"] == weights.label for one in served):
+                    raise self._explained(error) from None
 
-    def _rest(self) -> None:
-        """A server keeps its memory."""
+    def _remove_adapter(self, weights: Weights) -> None:
+        """This is only tidying up, so a server that does not answer is left for the next request to find."""
+        client = replace(self._client, timeout=min(self._client.timeout, _TIDY_SECONDS), retries=0)
+        for url in self.urls:
+            with contextlib.suppress(ServerError):
+                client.send([Call(url, "/v1/unload_lora_adapter", {"lora_name": weights.label})])
 
     def close(self) -> None:
         """Stop the servers that were started here, and remove the weight files. Others keep running."""
         try:
+            while self._adapters and not self._count:
+                self._remove_adapter(self._adapters.pop())
             while self._transfers:
                 self._transfers.pop().close()
         finally:

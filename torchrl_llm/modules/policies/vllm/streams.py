@@ -1,0 +1,212 @@
+"""The back end on vLLM servers. Each request is one HTTP stream, and closing that frees it on the server.
+
+The route for tokens says, as a response ends, which weights gave each token, so versions are exact there. The
+completions route, for servers without the other, cannot tell. Its tokens all get the version at which their
+request was sent, which is never newer than the truth.
+"""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ...micro_batches import Budget
+from ..requests import Distribution
+from .backend import SECONDS, Draw, Flight, VLLMBackend, is_over
+from .client import Call, Client, Failure, ServerError, Streams, pause_before
+
+if TYPE_CHECKING:
+    from .servers import VLLMServers
+
+TOKENS_ROUTE, COMPLETIONS_ROUTE = "/inference/v1/generate", "/v1/completions"
+_TOKENS_A_CHUNK = 16  # One by one, they would cost the server and us more than they cost the GPU.
+# How long a server may take to notice that a stream was closed, or to end one that it was told to abort.
+_ABORT_SECONDS = 10.0
+
+
+def request_body(route: str, model: str, context: Any, sampling: dict[str, Any]) -> dict[str, Any]:
+    if route == TOKENS_ROUTE:
+        sampling = sampling | {"detokenize": False, "flat_logprobs": True}
+        return {"model": model, "token_ids": context, "sampling_params": sampling}
+    as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    return {"model": model, "prompt": context, **as_ids, **sampling}
+
+
+def read_draws(route: str, choice: dict[str, Any]) -> Iterator[Draw]:
+    if not choice.get("token_ids"):
+        return
+    if route == TOKENS_ROUTE:
+        for token, at in zip(choice["token_ids"], choice["logprobs"]["content"], strict=True):
+            yield token, {one["token_id"]: one["logprob"] for one in (at, *at["top_logprobs"])}
+    else:
+        for token, at in zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True):
+            yield token, {int(name.removeprefix("token_id:")): value for name, value in at.items()}
+
+
+@dataclass
+class Abilities:
+    """What a server can report, as found by asking it for single tokens.
+
+    Attributes:
+        is_exact: whether its log-probs are those that it samples with.
+        log_probs: how many of them for each token it is known to allow.
+    """
+
+    client: Client
+    url: str
+    model: str
+    route: str
+    is_exact: bool = True
+    log_probs: int = 0
+
+    def try_one_token(self, log_probs: int, refusal: int | None) -> float | None:
+        """The log-prob of a draw with a top-k of 1. None if the answer has the status `refusal`."""
+        sampling = {"max_tokens": 1, "temperature": 2.0, "top_k": 1, "logprobs": log_probs, "seed": 0}
+        call = Call(self.url, self.route, request_body(self.route, self.model, [0], sampling))
+        try:
+            (answer,) = self.client.send([call])
+        except ServerError as error:
+            if refusal is None or error.status != refusal:
+                raise
+            return None
+        ((token, found),) = read_draws(self.route, answer["choices"][0])
+        return found[token]
+
+    def check(self, distribution: Distribution, needed: int) -> None:
+        if not self.is_exact and (distribution.truncates or distribution.temperature not in (0, 1)):
+            raise ValueError(
+                f"the log-probs of the vLLM server at {self.url} ignore the temperature, top_k and top_p: "
+                "start it with --logprobs-mode processed_logprobs"
+            )
+        if needed > self.log_probs and self.try_one_token(needed, refusal=400) is None:
+            raise ValueError(
+                f"training with top_k={distribution.top_k} needs a max_logprobs of at least {needed}, for "
+                f"vLLM to report the tokens that it keeps, but the server at {self.url} allows fewer: start "
+                "it with --max-logprobs -1"
+            )
+        self.log_probs = max(self.log_probs, needed)
+
+
+def examine(client: Client, url: str, model: str) -> Abilities:
+    found = Abilities(client, url, model, TOKENS_ROUTE)
+    if (log_prob := found.try_one_token(0, refusal=404)) is None:
+        found.route = COMPLETIONS_ROUTE
+        log_prob = found.try_one_token(0, refusal=None) or 0.0
+    # The token was certain, unless others tie with it.
+    found.is_exact = any(abs(log_prob + math.log(ties)) < 1e-5 for ties in range(1, 17))
+    return found
+
+
+class ServerBackend(VLLMBackend):
+    """A server times out when it sends a token to none of our requests, so they can wait in its queue."""
+
+    _engine: "VLLMServers"
+
+    def __init__(self, engine: "VLLMServers", budget: Budget, version: int, wake: threading.Event) -> None:
+        super().__init__(engine, budget, version, wake)
+        self._inbox: queue.SimpleQueue[tuple[str, dict[str, Any] | Failure | None]] = queue.SimpleQueue()
+        self._streams = Streams(engine._client.at_once)
+        self._urls: dict[str, str] = {}
+        self._last_heard: dict[str, float] = {}
+        self._aborted_at: dict[str, float] = {}
+
+    def _send(self, flight: Flight) -> None:
+        name, url = flight.id, self._engine._url_for(flight.request.group)
+        route, weights = self._engine._abilities[url].route, flight.weights
+        pause = pause_before(flight.failures)
+        if url not in self._urls.values():
+            self._last_heard[url] = time.monotonic() + pause
+        self._urls[name] = url
+        model = weights.label if weights.adapter else self._engine._names[url]
+        sampling = self._sampling(flight) | {"stream_interval": _TOKENS_A_CHUNK}
+        body = request_body(route, model, flight.request.context, sampling)
+        body |= {"request_id": name, "cache_salt": weights.label}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+
+        def receive(event: dict[str, Any] | Failure | None) -> None:
+            if not isinstance(event, Failure):
+                self._last_heard[url] = time.monotonic()
+            self._inbox.put((name, event))
+            self._wake.set()
+
+        self._streams.open(name, Call(url, route, body), receive, pause)
+
+    def _abort(self, flight: Flight) -> None:
+        self._streams.drop(flight.id)
+        flight.weights.needed_until = time.monotonic() + _ABORT_SECONDS
+
+    def _leave(self, flight: Flight) -> None:
+        super()._leave(flight)
+        self._urls.pop(flight.id, None)
+        self._aborted_at.pop(flight.id, None)
+
+    def _poll(self) -> None:
+        if self._inbox.empty():
+            self._wake.wait(min(SECONDS, self._engine._client.timeout))
+        self._read_inbox()
+        now, timeout = time.monotonic(), self._engine._client.timeout
+        silent = {url for url, last in list(self._last_heard.items()) if now - last > timeout}
+        late = [name for name, since in self._aborted_at.items() if now - since > _ABORT_SECONDS]
+        if silent:
+            late += [name for name, url in self._urls.items() if url in silent and name not in late]
+        for name in reversed(late):
+            self._fail(self._sent[name], Failure(f"no answer within {timeout:g} s"))
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        self._read_inbox()
+        try:
+            yield
+        finally:  # The servers were paused.
+            self._last_heard.update(dict.fromkeys(self._engine.urls, time.monotonic()))
+
+    def _read_inbox(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            name, event = self._inbox.get()
+            if (flight := self._sent.get(name)) is None:
+                continue
+            if event is None:
+                self._end(flight)
+            elif isinstance(event, Failure):
+                self._fail(flight, event)
+            else:
+                self._read_chunk(flight, event)
+
+    def _read_chunk(self, flight: Flight, chunk: dict[str, Any]) -> None:
+        request, url = flight.request, self._urls[flight.id]
+        route = self._engine._abilities[url].route
+        for choice in chunk["choices"]:
+            self._take(flight, read_draws(route, choice), flight.version)
+            for span in choice.get("weight_versions") or ():
+                request.error = request.error or self._engine._foreign(url, span["version"])
+                if flight.weights.adapter is None:
+                    for index in range(span["start"], min(span["end"], len(request.versions))):
+                        request.versions[index] = self._versions.get(span["version"], flight.version)
+            if is_over(request) and not choice.get("finish_reason") and flight.id not in self._aborted_at:
+                # The stream stays open, since its last chunks have the versions and the usage.
+                name = f"generate-tokens-{flight.id}" if route == TOKENS_ROUTE else f"cmpl-{flight.id}-0"
+                call = Call(url, "/abort_requests", {"request_ids": [name]})
+                self._streams.open(name, call, lambda event: None)
+                self._aborted_at[flight.id] = time.monotonic()
+        if details := (chunk.get("usage") or {}).get("prompt_tokens_details"):
+            request.usage.prefilled += len(request.context) - details["cached_tokens"]
+
+    def _fail(self, flight: Flight, failure: Failure) -> None:
+        request, url = flight.request, self._urls[flight.id]
+        flight.failures += 1
+        if not is_over(request) and (failure.is_final or flight.failures > self._engine._client.retries):
+            error = failure.error(url, self._engine._abilities[url].route, flight.failures)
+            request.error = self._engine._explained(error)
+        if is_over(request):  # Also if all of its tokens had come.
+            self._abort(flight)
+            self._end(flight)
+        else:
+            self._begin_again(flight)
+
+    def close(self) -> None:
+        super().close()
+        self._streams.close()
