@@ -218,7 +218,7 @@ def test_a_damaged_or_newer_save_is_refused_and_the_buffer_stays(tmp_path):
     saved = rows.read_text()
     for text, cause in [
         (saved[:50], "damaged"),
-        (json.dumps({**json.loads(saved), "format": 2}), "format 2"),
+        (json.dumps({**json.loads(saved), "format": 3}), "format 3"),
     ]:
         rows.write_text(text)
         with pytest.raises(ValueError, match=cause):

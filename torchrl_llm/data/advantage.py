@@ -15,11 +15,11 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Transform
 
-from ..utils.checks import check_choice, check_count, check_format
+from ..utils.checks import check_choice, check_count
 from .buffer_compat import calling_buffer, check_capacity, link
 from .estimators import BUILT_IN, Episode, Estimator
 from .rows import PROMPT, REWARD, Key, is_whole, read, rows_of, stack_rows, turn_of
-from .serialization import from_plain, to_plain
+from .serialization import rows_of_state, state_of_rows
 
 # Rewards that are stored more coarsely than this may have lost differences that a user cares about.
 _COARSE = 0.05
@@ -249,16 +249,15 @@ class MCAdvantage(Transform):
     def get_extra_state(self) -> dict[str, Any]:
         with _lock:
             episodes = [rows for group in self._held.values() for rows in group.episodes.values()]
-            rows = [to_plain(row) for rows in episodes for row in rows]
-            return {"format": 1, "rows": rows, "counts": dict(self.counts)}
+            return state_of_rows([row for rows in episodes for row in rows]) | {"counts": dict(self.counts)}
 
     def set_extra_state(self, state: Mapping[str, Any]) -> None:
-        check_format("MCAdvantage", state, 1)
+        rows = rows_of_state("MCAdvantage", state)
         if (buffer := calling_buffer(self)[0]) is not None:
             link(buffer, self)
         with _lock:
             self._held = {}
-            self._held = self._with_rows([from_plain(row) for row in state["rows"]])
+            self._held = self._with_rows(rows)
             self.counts = dict(state["counts"])
 
 

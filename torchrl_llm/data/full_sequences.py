@@ -10,9 +10,12 @@ from torch.nn.functional import pad
 from torchrl.envs import Transform
 
 from ..utils.checks import check_count
+from .kept import PADDING, KeptSets, is_truncated
 from .rows import (
     ATTENTION_MASK,
     FULL,
+    KEPT_COUNTS,
+    KEPT_TOKENS,
     LIKELIHOOD_MASK,
     LOG_PROBS,
     PROMPT,
@@ -48,6 +51,9 @@ class FullSequences(Transform):
         prompt_width, response_width: pad prompts on the left and responses on the right to these widths, and
             return a dense batch, as `LazyTensorStorage` needs. A longer row is an error, and is never cut.
         pad_token_id: the id that fills the padding.
+        kept_width: lets a dense batch take rows that were sampled with `top_k` or `top_p`, and pads their
+            `("kept", "tokens")` to this width. Only our loss can score them, so no row then gets the `full`
+            log-probs that TorchRL's needs. Without it, such rows are refused.
 
     Example:
         >>> import torch
@@ -60,7 +66,12 @@ class FullSequences(Transform):
     """
 
     def __init__(
-        self, *, prompt_width: int | None = None, response_width: int | None = None, pad_token_id: int = 0
+        self,
+        *,
+        prompt_width: int | None = None,
+        response_width: int | None = None,
+        pad_token_id: int = 0,
+        kept_width: int | None = None,
     ) -> None:
         super().__init__()
         check_count("prompt_width", prompt_width, optional=True)
@@ -68,6 +79,10 @@ class FullSequences(Transform):
         check_count("pad_token_id", pad_token_id, minimum=0)
         if (prompt_width is None) != (response_width is None):
             raise ValueError("give both prompt_width and response_width, or neither")
+        check_count("kept_width", kept_width, optional=True)
+        if kept_width is not None and prompt_width is None:
+            raise ValueError("kept_width is for a dense batch: give prompt_width and response_width too")
+        self.kept_width = kept_width
         self.prompt_width, self.response_width, self.pad_token_id = prompt_width, response_width, pad_token_id
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -87,6 +102,8 @@ class FullSequences(Transform):
     def _is_converted(self, row: TensorDictBase) -> bool:
         if read(row, FULL, None) is None:
             return False
+        if self.kept_width != (None if (ids := read(row, KEPT_TOKENS, None)) is None else len(ids)):
+            return False
         widths = len(read(row, PROMPT)), len(read(row, RESPONSE))
         return self.prompt_width is None or widths == (self.prompt_width, self.response_width)
 
@@ -103,16 +120,38 @@ class FullSequences(Transform):
             ("masks", "all_assistant_mask"),
             pad(torch.ones(turn.response_length, dtype=torch.bool), (start, right)),
         )
+        if self.kept_width is not None:
+            _pad_sets(turn, row, self.kept_width, turn.response_length + right)
+        elif is_truncated(source):
+            raise ValueError(
+                "a row was sampled with top_k or top_p, and TorchRL's losses would score it over the whole "
+                "vocabulary. Our GRPOLoss takes it as it is, or in a dense batch if you give a kept_width"
+            )
+        else:
+            row.exclude(KEPT_TOKENS[0], inplace=True)  # It can hold nothing but padding.
         for key in (*_FULL_KEYS, PROXIMAL_LOG_PROBS, RESCORED):
             if (values := turn.per_response_token(key)) is not None:
                 row.set(key, pad(values, (0, right)))
-                if key in _FULL_KEYS:
+                if key in _FULL_KEYS and self.kept_width is None:
                     row.set(_FULL_KEYS[key], pad(values, (start, right)))
         if (likelihood := turn.per_token(LIKELIHOOD_MASK)) is not None:
             row.set(LIKELIHOOD_MASK, pad(likelihood, (left, right)))
         if (advantage := read(row, "advantage", None)) is not None and advantage.numel() > 1:
             raise ValueError("FullSequences takes one advantage a row, not one a token")
         return row
+
+
+def _pad_sets(turn: Turn, row: TensorDictBase, kept_width: int, response_width: int) -> None:
+    """A dense batch's rows all have the same keys, so a plain one gets these too, with padding alone."""
+    sets = KeptSets.of(turn)
+    ids, counts = (
+        torch.tensor(one, dtype=torch.int32) for one in ((sets.ids, sets.counts) if sets else ([], []))
+    )
+    row.set(KEPT_TOKENS, pad(ids, (0, _padding("kept_width", kept_width, len(ids))), value=PADDING))
+    row.set(KEPT_COUNTS, pad(counts, (0, response_width - len(counts))))
+    row.set("top_k", read(row, "top_k", torch.tensor(0)))
+    row.set("top_p", read(row, "top_p", torch.tensor(1.0)))
+    row.exclude(*_FULL_KEYS.values(), inplace=True)
 
 
 def _padding(name: str, width: int | None, length: int) -> int:

@@ -18,7 +18,7 @@ import json
 import pickle
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -36,6 +36,7 @@ from torchrl.data import ListStorage
 
 from ..utils.checks import check_format
 from .buffer_compat import refuse_other_processes
+from .kept import is_truncated
 
 # Types that a data set's columns may hold and JSON lacks, as tag: (type, to text, from text).
 # A datetime is also a date, so it comes first.
@@ -180,6 +181,22 @@ def from_plain(plain: PlainRow) -> TensorDictBase:
     return TensorDict(plain["tensors"] | objects | nodes)
 
 
+def state_of_rows(rows: Sequence[TensorDictBase]) -> dict[str, Any]:
+    """The state of something that holds rows.
+
+    A release that knows only format 1 would score truncated rows over the whole vocabulary. So a state that
+    has one is of format 2, which is the same in all else.
+    """
+    return {"format": 2 if any(map(is_truncated, rows)) else 1, "rows": [to_plain(row) for row in rows]}
+
+
+def rows_of_state(owner: str, state: Mapping[str, Any]) -> list[TensorDictBase]:
+    """Undo `state_of_rows`. `owner` is for the error."""
+    if state.get("format") != 1:
+        check_format(owner, state, 2)
+    return [from_plain(row) for row in state["rows"]]
+
+
 class _ArrayPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # Pickling a small tensor takes many times as long as pickling a NumPy array, which has no bf16.
@@ -211,15 +228,12 @@ class RowStorage(ListStorage):
         return super().__getstate__()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": 1, "rows": [to_plain(row) for row in self._storage]}
+        return state_of_rows(self._storage)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        check_format("replay buffer", state_dict, 1)
-        if len(state_dict["rows"]) > self.max_size:
-            raise ValueError(
-                f"the saved buffer has {len(state_dict['rows'])} rows, over the capacity {self.max_size}"
-            )
-        self._storage = [from_plain(row) for row in state_dict["rows"]]
+        if len(rows := rows_of_state("replay buffer", state_dict)) > self.max_size:
+            raise ValueError(f"the saved buffer has {len(rows)} rows, over the capacity {self.max_size}")
+        self._storage = rows
 
     def dumps(self, path: str | Path) -> None:
         write_plain(self.state_dict(), Path(path), "rows")

@@ -60,6 +60,9 @@ def compute_log_probs(
 ) -> list[Tensor] | tuple[list[Tensor], list[Tensor]]:
     """Return the log-prob of every response token, at the temperature that its row was sampled at.
 
+    A row that was sampled with `top_k` or `top_p` is scored over the tokens that its sampler kept, whichever
+    model scores it. For the whole softmax, pass `batch.exclude("top_k", "top_p", "kept")`.
+
     Dropout is off, and the results are differentiable. Under `torch.no_grad()`, peak memory depends on the
     size of a micro-batch, and not on the size of the batch.
 
@@ -71,7 +74,7 @@ def compute_log_probs(
         micro_batch_tokens: the most tokens in one forward pass, with a shared prefix counted once. A longer
             row gets a pass of its own. With neither limit given, this is what fits on the device. On a CPU it
             is 1,024, or the longest row and up to 1,024 more.
-        return_entropy: also return the entropy of the model's distribution at each response position.
+        return_entropy: also return the entropy of that same distribution at each response position.
 
     Returns:
         A list with one `[response tokens]` tensor for each row. With `return_entropy`, a pair of such lists,
@@ -110,7 +113,7 @@ class Frozen:
 
     @torch.no_grad()
     def log_probs(self, turns: Sequence[Turn], budget: FittedBudget) -> list[Tensor]:
-        """One `[response tokens]` tensor for each turn, in fp32 on the CPU."""
+        """One `[response tokens]` tensor for each turn, in fp32 on the CPU, over any kept sets."""
         if not turns and not is_sharded(self.model):
             return []
         with _lock, _adapter_off(self.model) if self.adapter_off else nullcontext():

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.rows import Turn
+from ..data.kept import KeptSets
+from ..data.rows import KEPT_TOKENS, Turn
 from ..utils.memory import AdvisedOutOfMemory
 from .attention.kept import Carry, KeptPrefix
 from .attention.passes import PaddedPass, Pass, TreePass, input_device
@@ -38,16 +39,25 @@ _WHOLE_BATCH = (
 
 @dataclass(frozen=True)
 class Request:
-    """A sequence whose tokens from `start` on are to be scored."""
+    """A sequence, and which of its tokens are to be scored.
+
+    First come the tokens from `start` to `stop`, under the whole softmax. Then come the last `len(sets)`
+    tokens, each over its kept set. A token can be among both.
+    """
 
     tokens: np.ndarray
     start: int
     temperature: float
+    stop: int | None = None
+    sets: KeptSets | None = None
 
     @classmethod
     def of(cls, turn: Turn) -> "Request":
+        """The response, under the distribution that it was drawn from."""
+        sets = KeptSets.of(turn)
+        stop = None if sets is None else turn.prompt_length
         # Greedy rows have the temperature 0, and carry the model's unscaled log-probs.
-        return cls(turn.tokens, turn.prompt_length, turn.temperature or 1.0)
+        return cls(turn.tokens, turn.prompt_length, turn.temperature or 1.0, stop, sets)
 
     @property
     def inputs(self) -> np.ndarray:
@@ -56,7 +66,15 @@ class Request:
 
     @property
     def count(self) -> int:
-        return len(self.tokens) - self.start
+        return (self.stop or len(self.tokens)) - self.start + len(self.sets or ())
+
+    @property
+    def places(self) -> np.ndarray:
+        """`[count]`: where the scored tokens are in the sequence."""
+        end = len(self.tokens)
+        return np.concatenate(
+            [np.arange(self.start, self.stop or end), np.arange(end - len(self.sets or ()), end)]
+        )
 
 
 class Scorer:
@@ -125,6 +143,11 @@ class Scorer:
         if requests:
             check_ids(self._model, np.concatenate([request.tokens for request in requests]))
             check_length(self._model, longest, "a row's prompt and response")
+        try:
+            for sets in filter(None, (request.sets for request in requests)):
+                check_ids(self._model, sets.ids)
+        except ValueError as error:
+            raise ValueError(f"in a row's {KEPT_TOKENS!r}, {error}") from None
         sequences = {index: request.inputs for index, request in enumerate(requests) if request.count}
         limits, packed = budget.for_rows(self._model, longest - 1), self._capabilities.packed
         # The caller starts the backward pass of kept graphs. Ranks could not agree on its order, and rows
@@ -210,30 +233,49 @@ class Scorer:
         )
 
         # Each token is predicted by the hidden state of the token before it.
-        nodes = np.concatenate(
-            [path[one.start - 1 :] for path, one in zip(forward.paths, requests, strict=True)]
-        )
+        places = [request.places for request in requests]
+        nodes = np.concatenate([path[own - 1] for path, own in zip(forward.paths, places, strict=True)])
         skipped = min(carry.length, *(request.start - 1 for request in requests))
         nodes = np.where(nodes < forward.size, nodes, nodes - skipped)  # A kept prefix comes after the pass.
-        targets = np.concatenate([request.tokens[request.start :] for request in requests])
-        temperatures, temperature_of_row = np.unique([r.temperature for r in requests], return_inverse=True)
-        wanted = np.stack([nodes, targets, temperature_of_row.repeat([one.count for one in requests])])
-        # Responses that begin alike repeat a (node, target, temperature), which the head scores only once.
-        distinct, spread = np.unique(wanted, axis=1, return_inverse=True)
+        targets = np.concatenate([one.tokens[own] for one, own in zip(requests, places, strict=True)])
+        temperatures = np.repeat([float(one.temperature) for one in requests], list(map(len, places)))
+        distinct, spread, sets = _distinct(requests, np.stack([nodes, targets, temperatures.view(np.int64)]))
         head = Head(self._model, self._capabilities.logit_map)
 
         def read_scores(states: Tensor) -> Tensor:
-            node, target = torch.as_tensor(distinct[:2], device=states.device)
-            temperature = torch.as_tensor(
-                temperatures[distinct[2]], dtype=torch.float32, device=states.device
+            node, target = torch.as_tensor(
+                np.stack([nodes[distinct], targets[distinct]]), device=states.device
             )
+            temperature = torch.as_tensor(temperatures[distinct], dtype=torch.float32, device=states.device)
             return head.score(
-                carry.joined(states, skipped).index_select(0, node), target, temperature, entropy
+                carry.joined(states, skipped).index_select(0, node), target, temperature, entropy, sets
             )
 
         with patched(self._model, packed=packed):
             scores = forward.run(head, read_scores).to(self._device)
         return scores.index_select(1, torch.as_tensor(spread.ravel(), device=self._device)), forward.size
+
+
+def _distinct(
+    requests: Sequence[Request], keys: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, KeptSets | None]:
+    """Responses that begin alike repeat a node, target, temperature and set. The head scores that only once.
+
+    Args:
+        keys: the first three of those, as `[3, scored tokens]` integers. It is changed.
+
+    Returns:
+        The indices of the distinct tokens, the place of each token among those, and the sets of the truncated
+        ones, which come last.
+    """
+    if not (parts := [one.sets for one in requests if one.sets is not None]):
+        return *np.unique(keys, axis=1, return_index=True, return_inverse=True)[1:], None
+    sets = KeptSets.joined(parts)
+    has_set = np.concatenate([np.arange(one.count, 0, -1) <= len(one.sets or ()) for one in requests])
+    keys[0, has_set] += keys[0].max() + 1
+    keys[2, has_set] ^= np.concatenate([one.hashes for one in parts]).view(np.int64)
+    _, distinct, spread = np.unique(keys, axis=1, return_index=True, return_inverse=True)
+    return distinct, spread, sets.take((has_set.cumsum() - 1)[distinct[has_set[distinct]]])
 
 
 def _zero(scores: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Reads what the loss needs from each row of a batch, and checks it before any gradient is computed."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..data.rows import (
     LIKELIHOOD_MASK,
@@ -47,7 +48,8 @@ class TrainingRow:
     """One turn, as the loss sees it. Tensors are [response tokens], and None stands for "not stored".
 
     Attributes:
-        request: the tokens that the model has to score. Masks can add tokens of the prompt.
+        request: the tokens that the model has to score. Masks can add tokens of the prompt. They take the
+            whole softmax, so a truncated response's marked tokens are scored twice.
         masks: by key, which of the request's scored tokens are marked. A mask without marks is left out.
         inputs: by key, those that are read from the row.
         pinned: the [2, response tokens] log-probs and entropies that a statistic saw, if one did.
@@ -78,7 +80,11 @@ class TrainingRow:
         # Nothing predicts a row's first token.
         marked = {key: mask.bool() for key, mask in stored.items() if mask is not None and mask[1:].any()}
         start = min([turn.prompt_length, *(1 + int(mask[1:].nonzero()[0]) for mask in marked.values())])
-        self.request = Request(turn.tokens, start, turn.temperature)
+        self.request = request = replace(Request.of(turn), start=start)
+        if request.sets is not None:
+            stop = max([start, *(1 + int(mask.nonzero()[-1]) for mask in marked.values())])
+            self.request = replace(request, stop=stop)
+            marked = {key: pad(mask[:stop], (0, self.length)) for key, mask in marked.items()}
         self.masks = {key: mask[start:] for key, mask in marked.items()}
 
     def of_response(self, score: Tensor) -> Tensor:

@@ -53,6 +53,8 @@ class GRPOLoss(LossModule):
     `loss.backward(batch)` accumulates the gradient of their sum in bounded memory, and returns the same
     fields, detached. A row needs 1-D `("tokens", "prompt")` and `("tokens", "response")`, the sampler's
     `("log_probs", "response")`, and an `advantage`, which is one number or one for each response token.
+    For a row that was sampled with `top_k` or `top_p`, the policy, the reference and the entropy are all
+    renormalised over the tokens that the sampler kept. Only terms with a mask take the whole softmax.
 
     A subclass can override `forward`, and `backward` then gives the gradient of that. It costs one more pass
     without gradients for each call of `super().forward`, and memory stays that of one micro-batch. What the

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from ..data.kept import scrambled
 from ..data.rows import Key
 from .batch import TrainingRow
 
@@ -181,8 +182,7 @@ def _context_ids(row: TrainingRow) -> np.ndarray:
     """[2, response tokens] hashes of all that decides a token's log-prob, and its entropy."""
     tokens = row.turn.tokens.astype(np.uint64)
     mixed = (tokens << np.uint64(32)) + np.arange(1, len(tokens) + 1, dtype=np.uint64)
-    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # The constants of SplitMix64.
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(multiplier)
-    prefixes = (mixed ^ (mixed >> np.uint64(31))).cumsum() + np.float64(row.turn.temperature).view(np.uint64)
-    start = row.turn.prompt_length
-    return np.stack([prefixes[start:], prefixes[start - 1 : -1]])
+    prefixes = scrambled(mixed).cumsum() + np.float64(row.turn.temperature).view(np.uint64)
+    start, sets = row.turn.prompt_length, row.request.sets
+    ids = np.stack([prefixes[start:], prefixes[start - 1 : -1]])
+    return ids if sets is None else ids ^ sets.hashes

@@ -37,7 +37,8 @@ class LossTerm:
         batch_statistics: a dict from parameters to functions of the whole batch, as for an `Objective`.
         mask: the key of one boolean for each prompt and response token, in every row. The term is then the
             mean over the batch's marked tokens, prompt tokens included. It can ask for `log_prob` and
-            `entropy`, gets them one row at a time, and has no metric.
+            `entropy`, gets them one row at a time, and has no metric. They are the whole softmax's, also
+            in a row that was sampled with `top_k` or `top_p`.
 
     Example:
         >>> from torchrl_llm import GRPOLoss, LossTerm

@@ -2,7 +2,8 @@
 
 With a large vocabulary, `[tokens, vocabulary]` logits are the largest tensor of a training pass, yet the loss
 needs only one log-prob and one entropy for each token. So each chunk's logits are reduced at once, and a
-hand-written backward pass recomputes the chunks that there was no room to keep.
+hand-written backward pass recomputes the chunks that there was no room to keep. A chunk of truncated tokens
+needs only the rows of the head that are in one of their kept sets.
 
 Logits are in fp32 because rounding them to bf16 would show in the importance ratio. So are the product's
 factors, except on CUDA under bf16, where tensor cores multiply bf16 factors into an fp32 result. Sampling and
@@ -11,12 +12,16 @@ scoring round the factors in the same way.
 
 import functools
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...data.kept import KeptSets
+from ..chunks import Chunk
 from .patching import is_mixed
 from .products import linear
 
@@ -87,19 +92,35 @@ class Head:
             logits = torch.mm(states, weight.T, out_dtype=torch.float32)
             return self._map.apply_(logits if bias is None else logits.add_(bias))
 
-    def score(self, states: Tensor, targets: Tensor, temperatures: Tensor, entropy: bool) -> Tensor:
+    def score(
+        self,
+        states: Tensor,
+        targets: Tensor,
+        temperatures: Tensor,
+        entropy: bool,
+        sets: KeptSets | None = None,
+    ) -> Tensor:
         """Return `[2, tokens]`: each target's log-prob, and the entropy there (zeros unless `entropy`).
 
-        `states` is `[tokens, width]`, and `targets` and `temperatures` are `[tokens]`.
+        `states` is `[tokens, width]`, and `targets` and `temperatures` are `[tokens]`. The last `len(sets)`
+        tokens are scored over those sets, and the others over the whole vocabulary.
         """
         temperatures = temperatures.to(torch.promote_types(states.dtype, torch.float32))[:, None]
         if self.layer is not None:
             weights, keep = (self.layer.weight, self.layer.bias), torch.is_grad_enabled()
             states = self._factor(states)
+            chunks = _chunks(states, len(self.layer.weight), sets)
             return torch.stack(
-                _ChunkedScores.apply(states, *weights, targets, temperatures, self._map, entropy, keep)
+                _ChunkedScores.apply(
+                    states, *weights, targets, temperatures, chunks, self._map, entropy, keep
+                )
             )
-        log_probs = (_at_least_fp32(states) / temperatures).log_softmax(-1)
+        logits = _at_least_fp32(states) / temperatures
+        if sets is not None:
+            chunk = Chunk(slice(len(logits) - len(sets), len(logits)), logits.shape[1], sets)
+            chunk.cut_((cut := torch.zeros_like(logits))[chunk.tokens])
+            logits = cut.add_(logits)
+        log_probs = logits.log_softmax(-1)
         chosen = log_probs.gather(1, targets[:, None]).squeeze(1)
         if not entropy:
             return torch.stack([chosen, torch.zeros_like(chosen)])
@@ -123,9 +144,14 @@ def _chunk_tokens(vocabulary: int, dtype: torch.dtype) -> int:
     return max(_MIN_CHUNK_TOKENS, logits // vocabulary)
 
 
-def _chunks(states: Tensor, vocabulary: int) -> list[slice]:
-    tokens, size = len(states), _chunk_tokens(vocabulary, states.dtype)
-    return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+def _chunks(states: Tensor, vocabulary: int, sets: KeptSets | None) -> list[Chunk]:
+    plain, size = len(states) - len(sets or ()), _chunk_tokens(vocabulary, states.dtype)
+    chunks = [Chunk(slice(start, min(start + size, plain)), vocabulary) for start in range(0, plain, size)]
+    for start in range(plain, len(states), size):
+        stop = min(start + size, len(states))
+        own = sets and sets.take(np.arange(start, stop) - plain)
+        chunks.append(Chunk(slice(start, stop), vocabulary, own, narrow_on=states.device))
+    return chunks
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Tensor:
@@ -160,15 +186,21 @@ def wide_products_work(device: torch.device) -> bool:
     return False
 
 
-def _project(states: Tensor, weight: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
-    logits = _multiply(states, weight.T, buffer[: len(states)])
-    return logits if bias is None else logits.add_(bias)
+def _project(chunk: Chunk, states: Tensor, factor: Tensor, bias: Tensor | None, buffer: Tensor) -> Tensor:
+    logits = _multiply(states[chunk.tokens], factor.T, chunk.view(buffer))
+    return logits if bias is None else logits.add_(chunk.rows_of(bias))
+
+
+def _factors(chunks: list[Chunk], weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Each chunk's rows of the head in this dtype. The whole head is cast once, and only if one needs it."""
+    source = weight.to(dtype) if any(chunk.ids is None for chunk in chunks) else weight
+    return (chunk.rows_of(source).to(dtype) for chunk in chunks)
 
 
 class _ChunkedScores(torch.autograd.Function):
     """Log-probs and entropies, chunk by chunk, in two reused buffers.
 
-    The first chunks' distributions are kept, up to `_KEPT_LOGITS`. The backward pass recomputes the rest.
+    The first plain chunks' log-probs are kept, up to `_KEPT_LOGITS`. The backward pass recomputes the rest.
     `states` has the dtype of the products' factors, and `temperatures` that of their results.
     """
 
@@ -180,67 +212,68 @@ class _ChunkedScores(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         temperatures: Tensor,
+        chunks: list[Chunk],
         logit_map: LogitMap,
         with_entropy: bool,
         keep: bool,
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = temperatures.new_empty(len(states)), temperatures.new_zeros(len(states))
-        factor, vocabulary = weight.to(states.dtype), len(weight)
-        chunks = _chunks(states, vocabulary)
-        first, second = temperatures.new_empty(2, chunks[0].stop, vocabulary)
+        first, second = temperatures.new_empty(2, max(chunk.size for chunk in chunks))
         kept = []
-        for chunk in chunks:
-            logits = logit_map.apply_(_project(states[chunk], factor, bias, first))
-            log_probs = second[: len(logits)]
+        for chunk, factor in zip(chunks, _factors(chunks, weight, states.dtype), strict=True):
+            logits = logit_map.apply_(_project(chunk, states, factor, bias, first))
+            own, log_probs = chunk.tokens, chunk.view(second)
             # With a soft cap, the backward pass needs the logits themselves, so keeping log-probs is no use.
-            if keep and logit_map.cap is None and chunk.stop * vocabulary <= _KEPT_LOGITS:
+            if keep and logit_map.cap is None and chunk.is_plain and own.stop * len(weight) <= _KEPT_LOGITS:
                 kept.append(log_probs := torch.empty_like(logits))
-            torch.log_softmax(logits.div_(temperatures[chunk]), -1, out=log_probs)
-            chosen[chunk] = log_probs.gather(1, targets[chunk, None]).squeeze(1)
+            torch.log_softmax(chunk.cut_(logits.div_(temperatures[own])), -1, out=log_probs)
+            chosen[own] = log_probs.gather(1, chunk.columns_of(targets)).squeeze(1)
             if with_entropy:
-                entropy[chunk] = -torch.exp(log_probs, out=logits).mul_(log_probs).nansum(-1)
+                entropy[own] = -torch.exp(log_probs, out=logits).mul_(log_probs).nansum(-1)
         # The weights are saved as they came: a copy in another dtype would stay until the backward pass.
         ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy, *kept)
-        ctx.logit_map, ctx.with_entropy = logit_map, with_entropy
+        ctx.chunks, ctx.logit_map, ctx.with_entropy = chunks, logit_map, with_entropy
         return chosen, entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets, temperatures, entropy, *kept = ctx.saved_tensors
-        logit_map, weight = ctx.logit_map, weight.to(states.dtype)
+        chunks, logit_map = ctx.chunks, ctx.logit_map
         states_grad = torch.empty_like(states, dtype=entropy.dtype)
         weight_grad = torch.zeros_like(weight, dtype=entropy.dtype) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=entropy.dtype) if ctx.needs_input_grad[2] else None
         trains_entropy = ctx.with_entropy and bool(entropy_grad.any())
-        chunks = _chunks(states, len(weight))
-        first, second = temperatures.new_empty(2, chunks[0].stop, len(weight))
-        for index, chunk in enumerate(chunks):
-            size, cap_slope = chunk.stop - chunk.start, None
+        first, second = temperatures.new_empty(2, max(chunk.size for chunk in chunks))
+        for index, factor in enumerate(_factors(chunks, weight, states.dtype)):
+            own, cap_slope = (chunk := chunks[index]).tokens, None
             if index < len(kept):
                 log_probs = kept[index]
             else:
-                logits = logit_map.apply_(_project(states[chunk], weight, bias, first))
+                logits = logit_map.apply_(_project(chunk, states, factor, bias, first))
                 cap_slope = None if logit_map.cap is None else 1 - (logits / logit_map.cap).square_()
-                log_probs = torch.log_softmax(logits.div_(temperatures[chunk]), -1, out=second[:size])
+                logits = chunk.cut_(logits.div_(temperatures[own]))
+                log_probs = torch.log_softmax(logits, -1, out=chunk.view(second))
 
             # d log p(target) / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
-            scale = logit_map.scale / temperatures[chunk]
-            target_grad = chosen_grad[chunk, None] * scale
-            grad = torch.exp(log_probs, out=first[:size])
+            scale = logit_map.scale / temperatures[own]
+            target_grad = chosen_grad[own, None] * scale
+            grad = torch.exp(log_probs, out=chunk.view(first))
             if trains_entropy:
-                centred = torch.clamp_min(log_probs, -1e4, out=second[:size]).add_(entropy[chunk, None])
-                grad.mul_(centred.mul_(-entropy_grad[chunk, None] * scale).sub_(target_grad))
+                centred = torch.clamp_min(log_probs, -1e4, out=chunk.view(second)).add_(entropy[own, None])
+                grad.mul_(centred.mul_(-entropy_grad[own, None] * scale).sub_(target_grad))
             else:
                 grad.mul_(-target_grad)
-            grad.scatter_add_(1, targets[chunk, None], target_grad)
+            grad.scatter_add_(1, chunk.columns_of(targets), target_grad)
             if cap_slope is not None:
                 grad.mul_(cap_slope)
 
             if bias_grad is not None:
-                bias_grad += grad.sum(0)
+                with chunk.editing(bias_grad) as rows:
+                    rows += grad.sum(0)
             grad = grad.to(states.dtype)
-            _multiply(grad, weight, states_grad[chunk])
+            _multiply(grad, factor, states_grad[own])
             if weight_grad is not None:
-                _multiply(grad.T, states[chunk], weight_grad, adds=True)
-        return states_grad, weight_grad, bias_grad, None, None, None, None, None
+                with chunk.editing(weight_grad) as rows:
+                    _multiply(grad.T, states[own], rows, adds=True)
+        return states_grad, weight_grad, bias_grad, None, None, None, None, None, None
