@@ -97,6 +97,8 @@ def test_only_a_state_with_truncated_rows_is_closed_to_releases_that_would_misre
 
 def test_a_dense_storage_takes_truncated_and_plain_rows_for_our_loss_alone(model, tokenizer):
     rows = [one.exclude("masks") for one in flat(truncated_episodes(model, random.Random(0), 5))]
+    for one in rows:
+        one["policy_versions", "response"] = torch.ones_like(one["tokens", "response"])  # As a worker's have.
     loss = GRPOLoss(model, kl_to_ref_coeff=0.1, entropy_coeff=0.1)
     loss.backward(stack(rows))
     expected = take_gradient(model)
