@@ -44,7 +44,8 @@ def main():
         scored = torch.cat(compute_log_probs(model, batch))
         gaps = (scored - torch.cat([row[LOG_PROBS] for row in batch])).abs()
         print(
-            f"{name}: {len(sets)} tokens, sets of {sets.counts.mean():.1f} (median {np.median(sets.counts):g}), "
+            f"{name}: {len(sets)} tokens, sets of {sets.counts.mean():.1f} "
+            f"(median {np.median(sets.counts):g}), "
             f"{size / len(sets):.0f} bytes a token, {(sets.counts == 1).mean():.1%} of one token, "
             f"{(sets.counts >= options.top_k).mean():.1%} at top_k, largest {sets.counts.max()}, "
             f"{logits / len(sets) / vocabulary:.1%} of the head's logits, largest gap {gaps.max():.1e}"

@@ -55,7 +55,7 @@ def test_launches_and_waits_do_not_grow_with_the_truncated_rows(simulated):
 
 @pytest.mark.parametrize(("among", "share"), [(4000, 0.6), (152_064 // 4, 1), (152_064, 1.02)])
 def test_a_7b_heads_memory_is_bounded_however_many_ids_the_sets_have(among, share, simulated):
-    """In the last case two chunks take the whole head, and the short third one copies its rows beside that."""
+    """In the last case two chunks take the whole head, and the short third one copies its rows too."""
     (sets, _), peaks = random_sets(1800, 200, among), []
     with simulated.dry():
         model = use_mixed_precision(tiny_model())

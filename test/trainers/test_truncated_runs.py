@@ -12,7 +12,6 @@ TRUNCATED = f"{EVERYTHING} rollout.top_p=0.8 rollout.top_k=40 rollout.group_size
 
 def assert_exact(steps):
     gaps = [line["log_prob_gap"] for line in steps if "log_prob_gap" in line]
-    print("GAPS", len(steps), len(gaps), max(gaps), [line["replay/share"] for line in steps])
     assert max(gaps) < 1e-4 and any(line["replay/share"] for line in steps)
     assert len(gaps) > 1 and steps[-1]["kl_to_ref"] > 0
     assert max(line.get("entropy", 0) for line in steps) < 3.5  # Of at most 32 tokens, and not of 260.
@@ -20,8 +19,8 @@ def assert_exact(steps):
 
 def test_a_run_with_replay_resumes_exactly(run, tmp_path):
     assert_exact(steps := run(f"{TRUNCATED} eval.every=0 train.steps=4", "whole", reward="rarely"))
-    assert steps[2]["replay/share"] > 0  # The first step after the resume draws rows that were saved.
-    run(f"{TRUNCATED} eval.every=0 train.steps=2", reward="rarely")
+    assert steps[1]["replay/share"] > 0  # The first step after the resume draws rows that were saved.
+    run(f"{TRUNCATED} eval.every=0 train.steps=1", reward="rarely")
     assert main(["resume", "--traceback", str(tmp_path / "run"), "train.steps=4"]) == 0
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
