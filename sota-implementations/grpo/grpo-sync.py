@@ -43,7 +43,7 @@ def main(config: Config) -> None:
 
     # A TransformersPolicy, or a VLLMPolicy with room for the longest of the prompts.
     policy = parts.make_policy(config, model, tokenizer, prompts=prompts + held_out)
-    collector = SyncLLMCollector(env, policy)
+    collector = SyncLLMCollector(env, policy, lockstep=config.rollout.lockstep)
     eval_collector = parts.make_eval_collector(config, policy, tokenizer, held_out)
 
     # Rows get their advantage on the way into the buffer, once their group is complete.

@@ -106,7 +106,7 @@ def make_eval_collector(
     transformed = TransformedEnv(env, make_transforms(config, prompts, evaluation=True))
     for reward in transforms_of(transformed, Reward):
         reward._runner.steps_per_epoch = steps_per_epoch(config, training or [])
-    return SyncLLMCollector(transformed, EvalPolicy(policy, config))
+    return SyncLLMCollector(transformed, EvalPolicy(policy, config), lockstep=config.rollout.lockstep)
 
 
 def make_parts(config: Config) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def make_parts(config: Config) -> dict[str, Any]:
     # Last, since an engine takes long to start.
     if config.mode == "sync":
         sampler: Any = make_policy(config, model, tokenizer, prompts=prompts + held_out)
-        collector = SyncLLMCollector(env, sampler)
+        collector = SyncLLMCollector(env, sampler, lockstep=config.rollout.lockstep)
     else:
         kind = RayLLMCollector if config.ray.enabled else AsyncLLMCollector
         options = async_collector_options(config, prompts=prompts + held_out)

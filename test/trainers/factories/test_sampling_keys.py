@@ -62,6 +62,13 @@ def test_the_implied_top_k_is_said_once_and_recorded(run, arguments, tmp_path, c
     assert "set eval.top_p" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("lockstep", [True, False])
+def test_lockstep_reaches_training_and_evaluation(lockstep, arguments, monkeypatch):
+    monkeypatch.setattr(parts, "SyncLLMCollector", lambda env, policy, lockstep: lockstep)
+    made = parts.make_parts(load_config(arguments(f"rollout.lockstep={lockstep}")))
+    assert made["collector"] is made["eval_collector"] is lockstep
+
+
 def test_settings_that_the_model_prescribes_and_the_run_lacks_are_named(model_folder, tmp_path):
     def notices(prescribed, *settings, section="rollout"):
         (tmp_path / "generation_config.json").write_text(json.dumps(prescribed))
