@@ -259,6 +259,10 @@ class _Probe:
                     row.tokens.append(int(self._rows[source].take(row.position + 1, mode="clip")))
                 if ended := [row for row in decoder.rows if len(row.tokens) == row.max_new_tokens]:
                     decoder.leave(ended)
+            if kind is RecurrentDecoder:
+                fresh = RecurrentDecoder(self._model, Head(self._model, logit_map))
+                if not fresh.goes_on_from_its_states(tuple(self._rows[0].tolist())):
+                    raise _Mismatch("a pass over several tokens ignores the states before it")
 
 
 def _computes_in_fp32(model: nn.Module, device: torch.device) -> bool:

@@ -7,10 +7,12 @@ import pytest
 import torch
 from helpers import ARCHITECTURES, HYBRIDS, PADDED, tiny_model
 
+from torchrl_llm import use_mixed_precision
 from torchrl_llm.modules.attention.tree import DistinctTokens
 from torchrl_llm.modules.capabilities import find_capabilities
 from torchrl_llm.modules.decoding import paged, pages, pool, prefill, steps
 from torchrl_llm.modules.decoding.decoder import Row
+from torchrl_llm.modules.decoding.plain import cache_in
 from torchrl_llm.modules.decoding.recurrent import RecurrentDecoder, RestartingDecoder
 from torchrl_llm.modules.model.head import Head
 from torchrl_llm.modules.model.patching import patched
@@ -86,6 +88,18 @@ def test_eviction_and_rounded_shapes_are_exact(name, kind, is_static, seeds, sma
         assert decoder._tree.idle.keys() == decoder._tree.pages.keys()
         decoder.forget()
         assert not decoder._tree.pages
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_model_that_cannot_go_on_from_a_state_is_found_out_in_bf16_too(is_mixed):
+    """Small weights hide the fault from a comparison of logits. Large ones show whether it is there."""
+    subtle, model = tiny_model("mamba", initializer_range=0.02), tiny_model("mamba", initializer_range=1.0)
+    decoder = decoder_of(use_mixed_precision(subtle) if is_mixed else subtle)
+    with torch.no_grad():
+        tokens = torch.arange(3, 11)[None]
+        continued = model(tokens[:, 4:], **dict([cache_in(model(tokens[:, :4], use_cache=True))])).logits
+        goes_on = torch.allclose(continued, model(tokens).logits[:, 4:], atol=1e-3)
+    assert type(decoder) is (RecurrentDecoder if goes_on else RestartingDecoder)
 
 
 def test_distinct_tokens_are_the_distinct_prefixes():

@@ -33,6 +33,7 @@ State = list[Tensor]
 # A pass of its own is made for a shared prefix if that is at least this share of what follows it.
 _WORTH_A_PASS = 1 / 16
 _SEEN_AHEAD = 1024
+_STATES_OF_A_LAYER = 2  # That of its convolution, and the recurrent one.
 
 
 class RecurrentDecoder(PagedDecoder):
@@ -140,6 +141,20 @@ class RecurrentDecoder(PagedDecoder):
                     vars(layer).update(keys=None, values=None, is_initialized=False)
             self._template = name, cache
         return logits, [one for layer in cache.layers for one in tree_leaves(vars(layer)) if _has_rows(one)]
+
+    def goes_on_from_its_states(self, context: Context) -> bool:
+        """Whether NaN in each state of the first such layer reaches the end of a pass over several tokens.
+
+        Some models start that pass from zeros. In bf16, the error could be taken for rounding.
+        """
+        path, start = self._tree.open(context), len(context) // 2
+        self._pool.arrange([], self._tree.pages, 0)
+        _, state = self._prefill(context[:start], path, 0, None)
+        for poisoned in state[:_STATES_OF_A_LAYER]:
+            given = [one * torch.nan if one is poisoned else one for one in state]
+            if not self._prefill(context, path, start, given)[0].isnan().any():
+                return False
+        return True
 
     def _leave(self, leaving: list[int], kept: list[int]) -> None:
         for index in leaving:

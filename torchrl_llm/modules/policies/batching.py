@@ -105,8 +105,12 @@ class ContinuousBatcher:
         if self._tokens is None:
             last = np.array([request.tokens[-1] for request in running], dtype=np.int64)
             self._tokens = upload(last, self._decoder.device)
-        logits = self._decoder.advance(self._tokens, joining)
-        (joining or running)[0].usage.prefilled += self._decoder.prefilled - before
+        logits = self._decoder.advance(self._tokens, list(joining))
+        shares = joining if any(joining.values()) else dict.fromkeys([*joining, *running], 1)
+        spent, total = self._decoder.prefilled - before, sum(shares.values())
+        for request, share in shares.items() if spent else ():
+            request.usage.prefilled += (own := round(spent * share / total) if share else 0)
+            spent, total = spent - own, total - share
 
         if joining or self._draws is None or not self._draws.steps_left:
             uniforms = np.array([self._next_uniforms(request) for request in self._running])
@@ -129,18 +133,18 @@ class ContinuousBatcher:
         shares = [(rows, self._budget.rows), (tokens, self._budget.tokens)]
         return min(1.0, max(used / (limit or math.inf) for used, limit in shares))
 
-    def _admit(self) -> list[Request]:
-        joining: list[Request] = []
-        prefill = 0
+    def _admit(self) -> dict[Request, int]:
+        """The requests that join now, each with about as many tokens as it adds to the prefill."""
+        joining: dict[Request, int] = {}
         while self._waiting and self._fits(len(self._running) + len(joining), self._waiting[0]):
             request = self._waiting[0]
             if new := self._contexts.new_in(request.context):
-                prefill += min(new, self._decoder.missing(request.context))
-                if joining and prefill > _PREFILL_TOKENS:
+                new = min(new, self._decoder.missing(request.context))
+                if joining and sum(joining.values()) + new > _PREFILL_TOKENS:
                     break
             self._contexts.add(request.context)
             self._reserved += request.max_new_tokens
-            joining.append(self._waiting.popleft())
+            joining[self._waiting.popleft()] = new
         return joining
 
     def _fits(self, rows: int, request: Request) -> bool:
