@@ -99,7 +99,7 @@ def test_at_staleness_0_it_collects_the_sync_collectors_groups_with_the_newest_w
     ]
 
     processes, folder = workers_of(collector), collector._host._folder
-    assert len(list(folder.glob("weights-*"))) <= 3
+    assert len(collector._host._weights._spare) + len(collector._pool._loads) <= 3
     collector.shutdown()
     assert all(map(has_ended, processes)) and not folder.exists()
 

@@ -4,10 +4,12 @@ import ipaddress
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import ray
+import torch
 from helpers import assert_sampler_is_exact, tiny_model
 from multi_turn import make_env
 from runs import finish, has_ended, start, wait_for_step, wait_until
@@ -87,6 +89,45 @@ def test_a_stopped_actor_is_replaced_and_gives_up_its_resources(cluster, tokeniz
     wait_until(lambda: has_ended(actor))
 
 
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:worker 0 is started again")
+def test_an_actor_and_its_replacement_get_weights_over_a_collective(cluster, model, tokenizer):
+    policy = TransformersPolicy(model, tokenizer, max_new_tokens=4)
+    with RayLLMCollector(make_env(tokenizer), policy, max_staleness=0, transfer="gloo") as collector:
+        assert_sampler_is_exact(model, collector.next())
+        collector._pool.members[0].link.abandon("it was in the way")
+        collector.update_policy_weights_(newer := tiny_model(seed=1))
+        assert_sampler_is_exact(newer, collector.next())
+        assert collector.stats()["worker_restarts"] == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Ray sizes its store")
+@pytest.mark.parametrize(
+    ("memory", "shm", "expected"),
+    [(1000, 500, 8 + 3 * 28), (100, 500, 50), (1000, 40, 36), (1000, 1 / 16, 8)],
+)
+def test_a_new_cluster_has_room_for_the_model_and_only_its_gpus(
+    memory, shm, expected, tokenizer, monkeypatch
+):
+    """In GiB, for a model of 28. The last case is a Docker container's, whose store goes to the disk."""
+
+    def start_ray(address, **options):
+        raise InterruptedError(options, os.environ["CUDA_VISIBLE_DEVICES"])
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray_collectors, "start_ray", start_ray)
+    monkeypatch.setattr(ray_collectors, "free_memory", lambda: memory << 30)
+    monkeypatch.setattr(ray_collectors.shutil, "disk_usage", lambda _: SimpleNamespace(free=shm * 2**30))
+    model = torch.nn.Linear(7 << 15, 1 << 15, bias=False, device="meta")
+    with pytest.raises(InterruptedError) as caught:
+        RayLLMCollector(make_env(tokenizer), policy_factory=list, model=model, cluster_gpus=["1", "2"])
+    options, visible = caught.value.args
+    assert options["object_store_memory"] / 2**30 == pytest.approx(expected, abs=0.01)
+    assert (options["num_gpus"], visible, os.environ["CUDA_VISIBLE_DEVICES"]) == (2, "5,6", "4,5,6")
+
+
 def test_the_command_learns_on_two_actors(cluster, run):
     steps = run("mode=async ray.enabled=true workers.count=2 train.steps=35 train.lr=1e-2")
     assert sum(line["reward"] for line in steps[-3:]) / 3 > 0.85 > 0.65 > steps[0]["reward"]
@@ -96,6 +137,8 @@ def test_the_command_learns_on_two_actors(cluster, run):
 def test_options_of_local_workers_are_refused(model, tokenizer):
     with pytest.raises(TypeError, match="remote_config"):
         RayLLMCollector(make_env(tokenizer), lambda batch: batch, gpus=["0"])
+    with pytest.raises(ValueError, match="cluster_gpus has no effect"):
+        RayLLMCollector(make_env(tokenizer), lambda batch: batch, address="127.0.0.1:1", cluster_gpus=["0"])
 
 
 def test_a_cluster_that_collectors_started_ends_with_the_last_of_them(monkeypatch):

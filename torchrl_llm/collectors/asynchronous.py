@@ -24,13 +24,13 @@ from torchrl.envs import EnvBase
 from ..data.rows import rows_of, stack_rows
 from ..envs.llm_env import LLMEnv
 from ..modules.model.patching import replaced
-from ..modules.model.weights import streamed
 from ..modules.policies.base import BasePolicy
 from ..utils.checks import check_count, check_number, check_staleness
 from ..utils.processes import visible_gpus
 from .base import GroupCollector, Policy, layers_of
 from .buffer_writer import BufferWriter
 from .dispatcher import Dispatcher
+from .transfer.publisher import Publisher, check_transfer
 from .workers.hosts import Host, Processes
 from .workers.messages import GroupRequest, Setup
 from .workers.pool import Cores
@@ -57,7 +57,9 @@ class AsyncLLMCollector(GroupCollector):
         max_groups: that one worker plays at once. By default, its share of what the bound allows, up to 256.
         threads: torch's, in each worker. By default, the learner and the workers share the cores.
         gpus: for each worker, its GPUs, as this process numbers them: `["1", "2,3"]`.
-        weights_dir: for the files that carry weights. By default, the system's temporary folder.
+        transfer: how weights reach the workers. `"shared"` leaves them in shared memory. `"nccl"` sends them
+            from GPU to GPU, and `"gloo"` between CPUs: an update then returns when the workers have them.
+        weights_dir: a folder for shared weights, which then go through a file there instead.
         total_batches, replay_buffer, fail_after_turns: as in `SyncLLMCollector`.
 
     Example:
@@ -91,6 +93,7 @@ class AsyncLLMCollector(GroupCollector):
         total_batches: int | None = None,
         replay_buffer: ReplayBuffer | None = None,
         fail_after_turns: int = 1000,
+        transfer: str = "shared",
     ) -> None:
         env = env() if callable(env) and not isinstance(env, EnvBase) else env
         super().__init__(env, total_batches, replay_buffer, fail_after_turns)
@@ -106,6 +109,11 @@ class AsyncLLMCollector(GroupCollector):
         check_count("threads", threads, optional=True)
         if gpus and (isinstance(gpus, str) or len(gpus) != num_workers):
             raise ValueError(f"gpus must be a list with one entry for each of the {num_workers} workers")
+        check_transfer(transfer, weights_dir)
+        if num_workers > 1 and getattr(getattr(policy, "engine", None), "_is_exclusive", False):
+            raise ValueError(
+                "workers cannot share running vLLM servers: one worker drives any number of them"
+            )
         self._max_staleness, self._update_every, self._num_workers = max_staleness, update_every, num_workers
         self._weights: Any = _module_of(policy) if model is None else model
         self._model, self._waited = self._weights, 0.0
@@ -127,7 +135,8 @@ class AsyncLLMCollector(GroupCollector):
         self._scheduler, self._pool = self._dispatcher.scheduler, self._dispatcher.pool
         self._scheduler.wanted, members = total_batches, self._pool.members
         self._cores.computing_workers = lambda: sum(one.is_computing for one in list(members.values()))
-        self._close = weakref.finalize(self, self._pool.close)
+        self._publisher = Publisher(self._dispatcher, self._host, transfer, timeout)
+        self._close = weakref.finalize(self, self._publisher.close)
         self._pool.start()
 
     def _make_host(
@@ -149,9 +158,7 @@ class AsyncLLMCollector(GroupCollector):
 
     def _publish(self) -> None:
         self._cores.follow(self._weights)
-        parcel = None if self._weights is None else self._host.publish(streamed(self._weights))
-        with self._pool.changed:
-            self._dispatcher.publish(self.policy_version, parcel)
+        self._publisher.publish(self._weights, self.policy_version)
 
     def _update(self, weights: Any) -> None:
         weights = weights.model if isinstance(weights, BasePolicy) else weights
@@ -173,7 +180,7 @@ class AsyncLLMCollector(GroupCollector):
             for_current_weights and self._scheduler.published != self.policy_version
         ):
             self._publish()
-        with self._pool.changed:
+        with self._pool.changed, self._publisher.serving_late_workers(self._weights, self.policy_version):
             self._pool.use_threads(self._cores.each_when_alone)
             yield
             self._pool.use_threads(self._cores.each)

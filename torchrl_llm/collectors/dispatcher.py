@@ -79,6 +79,7 @@ class Dispatcher:
         """Wait until `result` gives something. Raise if the workers fail, or stall for too long."""
         quiet = 0.0
         while True:
+            self.pool.catch_up()
             self.check()
             value = result()
             self.dispatch()

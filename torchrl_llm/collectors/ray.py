@@ -10,31 +10,45 @@ import os
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torchrl.envs import EnvBase
 
+from ..modules.buckets import size_of
+from ..modules.model.weights import streamed
 from ..utils.checks import check_count, require_extra
-from ..utils.processes import child_environment, end_with_this_process, is_of_torchrun, scratch_folder
+from ..utils.processes import (
+    child_environment,
+    end_with_this_process,
+    is_of_torchrun,
+    scratch_folder,
+    visible_gpus,
+)
 from .asynchronous import AsyncLLMCollector
 from .base import Policy
+from .transfer.shared import free_memory
 from .workers.hosts import OF_PROCESSES, Host
 from .workers.messages import Setup
 
 # Turn off Ray's usage reports, and keep a local cluster on loopback.
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_MOST_STORE_BYTES = 8 << 30
+# The store has this much for rows and other small things, and no more if it has to be on the disk.
+_PLAIN_STORE_BYTES = 8 << 30
+_LEAST_STORE_BYTES = 256 << 20
+# The newest version, one that a slow worker still reads, and the one that is being written.
+_STORED_VERSIONS = 3
 
 
 class RayLLMCollector(AsyncLLMCollector):
     """An `AsyncLLMCollector` whose workers are Ray actors. It yields the same batches.
 
-    Each version of the weights is put in Ray's object store once, for all actors. The collector uses the
-    cluster that this process is connected to. If there is none, it calls `start_ray`, and the last such
-    collector to shut down disconnects again.
+    Each version of the weights is put in Ray's object store once, for all actors, unless `transfer` says
+    otherwise. The collector uses the cluster that this process is connected to. If there is none, it calls
+    `start_ray`, with a store that has room for the model, and the last such collector to shut down
+    disconnects again.
 
     Args:
         env, policy: as in `AsyncLLMCollector`.
@@ -42,6 +56,8 @@ class RayLLMCollector(AsyncLLMCollector):
         address: see `start_ray`.
         remote_config: each actor's Ray options, such as `num_cpus` (by default 1), `num_gpus` and
             `resources`.
+        cluster_gpus: the GPUs, as this process numbers them, of a local cluster that this collector starts.
+            By default it has all.
         **options: those of `AsyncLLMCollector`, except `threads`, `gpus` and `weights_dir`. Its
             `replay_buffer` may be TorchRL's `RayReplayBuffer`.
 
@@ -63,6 +79,7 @@ class RayLLMCollector(AsyncLLMCollector):
         num_workers: int = 1,
         address: str | None = None,
         remote_config: Mapping[str, Any] | None = None,
+        cluster_gpus: Sequence[str] = (),
         **options: Any,
     ) -> None:
         if foreign := options.keys() & OF_PROCESSES:
@@ -73,6 +90,10 @@ class RayLLMCollector(AsyncLLMCollector):
         self._ray, self._address = import_ray(), address or os.environ.get("RAY_ADDRESS")
         self._resources = {"num_cpus": 1, **(remote_config or {})}
         self._workers_are_local = self._address in (None, "local")
+        if cluster_gpus and (not self._workers_are_local or self._ray.is_initialized()):
+            raise ValueError("cluster_gpus has no effect on a Ray cluster that is running already")
+        self._cluster_gpus = visible_gpus(",".join(map(str, cluster_gpus))) if cluster_gpus else None
+        self._stores_weights = options.get("transfer", "shared") == "shared"
         threads = max(1, int(self._resources["num_cpus"]))
         super().__init__(env, policy, num_workers=num_workers, threads=threads, **options)
 
@@ -84,8 +105,17 @@ class RayLLMCollector(AsyncLLMCollector):
         needed = {"CPU": self._resources["num_cpus"], "GPU": self._resources.get("num_gpus", 0)}
         needed = {name: each * self.num_workers for name, each in needed.items()}
         # Ray's CPUs are only a count, so more workers than cores can share a laptop.
-        local = {"num_cpus": max(os.cpu_count() or 1, math.ceil(needed["CPU"]))}
-        lease = Lease(self._address, **(local if self._workers_are_local else {}))
+        local: dict[str, Any] = {"num_cpus": max(os.cpu_count() or 1, math.ceil(needed["CPU"]))}
+        if self._workers_are_local and not self._ray.is_initialized():
+            stored = self._stores_weights and self._weights is not None
+            version = size_of(streamed(self._weights).entries) if stored else 0
+            local |= _store_size(len(setup.env) + len(setup.make_policy) + _STORED_VERSIONS * version)
+        visible = {}
+        if self._cluster_gpus is not None:
+            local["num_gpus"] = len(self._cluster_gpus.split(","))
+            visible["CUDA_VISIBLE_DEVICES"] = self._cluster_gpus
+        with _variables(visible):
+            lease = Lease(self._address, **(local if self._workers_are_local else {}))
         for name, amount in needed.items():
             if amount > (present := self._ray.cluster_resources().get(name, 0)):
                 problem = f"the workers need {amount:g} {name}s, but the Ray cluster has {present:g}"
@@ -128,10 +158,7 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     kept = {"XDG_CACHE_HOME": str(cache), "HF_HOME": os.environ.get("HF_HOME", str(cache / "huggingface"))}
-    if sys.platform == "linux":
-        options.setdefault(
-            "object_store_memory", min(_MOST_STORE_BYTES, shutil.disk_usage("/dev/shm").free // 2)
-        )
+    options = _store_size(0) | options
     # TorchRL has imported Ray already, so setting this through the environment would come too late.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     import psutil
@@ -143,6 +170,19 @@ def start_ray(address: str | None = None, **options: Any) -> bool:
     for process in set(psutil.Process().children(recursive=True)) - earlier:
         end_with_this_process(process.pid)
     return True
+
+
+def _store_size(large_bytes: int) -> dict[str, int]:
+    """The option for a local store that also holds so many bytes. Only the pages in use take memory.
+
+    What the store has no room for, Ray moves to the disk.
+    """
+    if sys.platform != "linux":  # On macOS, Ray refuses a store of over 2 GB.
+        return {}
+    size = min(_PLAIN_STORE_BYTES + large_bytes, max(_LEAST_STORE_BYTES, free_memory() // 2))
+    room = int(shutil.disk_usage("/dev/shm").free * 0.9)
+    # Ray puts a store that /dev/shm cannot hold into its temporary folder.
+    return {"object_store_memory": min(size, room if room >= _LEAST_STORE_BYTES else _PLAIN_STORE_BYTES)}
 
 
 def import_ray() -> Any:
@@ -176,15 +216,23 @@ class Lease:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for the processes that Ray starts within this context. Only `_QUIET` stays afterwards."""
-    before = dict(os.environ)
-    for name in filter(is_of_torchrun, before):
-        del os.environ[name]
+def _variables(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
         yield
     finally:
         for name in variables.keys() - before.keys():
             del os.environ[name]
-        os.environ.update(before | _QUIET)
+        os.environ.update(before)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for the processes that Ray starts within this context. Only `_QUIET` stays afterwards."""
+    of_torchrun = {name: os.environ.pop(name) for name in list(os.environ) if is_of_torchrun(name)}
+    try:
+        with _variables(variables):
+            yield
+    finally:
+        os.environ.update(of_torchrun | _QUIET)

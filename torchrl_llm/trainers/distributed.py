@@ -10,6 +10,7 @@ import random
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from torch import Tensor, distributed
 
 from ..data.rows import PROMPT, RESPONSE, find_groups, read, rows_of, stack_rows
 from ..data.serialization import pack_rows, unpack_rows
-from ..modules.model.weights import base_weights, changing_weights, unsharded
+from ..modules.buckets import Bucket, StreamedWeights, pack
+from ..modules.model.weights import base_weights, changing_weights
 from ..modules.sharding import is_sharded
 from ..objectives.grpo import GRPOLoss
 from .config.schema import TrainConfig
@@ -158,9 +160,9 @@ class RankLearner:
     def discard_gradient(self) -> None:
         self._optimizer.zero_grad()
 
-    def gather(self, name: str) -> None:
-        whole = unsharded(self.weights[name].detach())
-        self.gathered = whole if self._rank == 0 else None
+    def gather(self, bucket: Bucket) -> None:
+        content = pack(bucket, self.weights)
+        self.gathered = content if self._rank == 0 else None
 
     def fingerprint(self) -> int:
         """A checksum of the base weights. The ranks' values have the same sum however many there are."""
@@ -254,6 +256,16 @@ class Ranks:
                 distributed.gather_object(result, results, 0, self._group)
             self.are_in_step = True
         return results
+
+    def weights(self) -> StreamedWeights:
+        """The whole model's weights, of which the ranks gather a bucket whenever one is read."""
+
+        def read(bucket: Bucket) -> Tensor:
+            self.call("gather", bucket)
+            return vars(self._rank_learner).pop("gathered")
+
+        own = StreamedWeights.of(self._rank_learner.weights)
+        return replace(own, read=read, model=self._rank_learner._loss.model)
 
     def _receive(self, orders: list[Any] | None) -> Any:
         own: list[Any] = [None]

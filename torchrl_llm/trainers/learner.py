@@ -11,18 +11,17 @@ import random
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from tensordict import TensorDictBase
-from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..data.rows import rows_of
 from ..data.serialization import plain_copy
-from ..modules.model.weights import StreamedWeights, Weights
+from ..modules.model.weights import Weights
 from ..modules.sharding import ranks_that_add_up
 from ..objectives.grpo import GRPOLoss
 from .config.schema import Config, TrainConfig
@@ -148,14 +147,8 @@ class Learner:
 
     @property
     def weights(self) -> Weights:
-        """For a collector's `update_policy_weights_`. Sharded ones are gathered one tensor at a time."""
-        model = self._loss.model
-        return StreamedWeights(self._gathered, model) if self._rank_learner.is_sharded else model
-
-    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
-        for name in self._rank_learner.weights:
-            self._ranks.call("gather", name)
-            yield name, vars(self._rank_learner).pop("gathered")
+        """For a collector's `update_policy_weights_`. Sharded ones are gathered a bucket at a time."""
+        return self._ranks.weights() if self._rank_learner.is_sharded else self._loss.model
 
     def update(self, batch: TensorDictBase, step: int, version: int) -> dict[str, float]:
         """Take `train.epochs` x `train.updates_per_epoch` optimiser steps, and return their mean metrics.

@@ -12,26 +12,27 @@ import ray
 import torch
 from torch import Tensor
 
-from ...modules.model.weights import StreamedWeights
-from .hosts import Link, WorkerLost, as_bytes
+from ...modules.buckets import Bucket, StreamedWeights
+from .hosts import Link, WorkerLost
 from .messages import Ready, Setup
 from .worker import Worker
 
 _GRACE_SECONDS = 5
 _BEAT_SECONDS = 0.5
-_SHARD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class _StoredWeights:
-    """References to the weights, in shards. All actors of a node read one copy of them in shared memory."""
+    """A `Parcel` in Ray's object store. All actors of a node read one copy of it in shared memory."""
 
-    references: list[Any]
+    references: dict[Bucket, Any]
 
-    def items(self) -> Iterator[tuple[str, Tensor]]:
-        for reference in self.references:
-            for name, (array, dtype, shape) in ray.get(reference).items():
-                yield name, torch.tensor(array).view(dtype).view(shape)
+    @contextlib.contextmanager
+    def opened(self, device: torch.device) -> Iterator[StreamedWeights]:
+        def read(bucket: Bucket) -> Tensor:
+            return torch.tensor(ray.get(self.references[bucket]))  # A copy, since Ray's array is read-only.
+
+        yield StreamedWeights(list(self.references), read, torch.device("cpu"))
 
 
 class _Actor:
@@ -74,20 +75,17 @@ class Actors:
         self._setup, self._on_close, self._timeout = ray.put(setup), on_close, timeout
         self._kind = ray.remote(_Actor).options(**options, max_concurrency=4)
 
+    @property
+    def address(self) -> str:
+        return ray.util.get_node_ip_address()
+
     def launch(self, index: int) -> Link:
         _check_connected()
         return _ActorLink(self._kind.remote(), self._setup, self._timeout)
 
     def publish(self, weights: StreamedWeights) -> _StoredWeights:
         _check_connected()
-        references, shard, size = [], {}, 0
-        # A piece at a time, so that the learner never holds a second copy of the model.
-        for name, tensor in weights.items():
-            shard[name] = as_bytes(tensor), tensor.dtype, tuple(tensor.shape)
-            if (size := size + tensor.nbytes) >= _SHARD_BYTES:
-                references.append(ray.put(shard))
-                shard, size = {}, 0
-        return _StoredWeights([*references, ray.put(shard)])
+        return _StoredWeights({one: ray.put(weights.read(one).cpu().numpy()) for one in weights.buckets})
 
     def discard(self, parcel: _StoredWeights) -> None:
         """Ray frees the objects with their last reference."""
@@ -106,7 +104,8 @@ def _check_connected() -> None:
 
 class _ActorLink:
     def __init__(self, actor: Any, setup: Any, timeout: float) -> None:
-        self._timeout, self._is_ready, self._is_closed = timeout, False, False
+        self._timeout, self._is_ready, self.is_closed = timeout, False, False
+        self._given_up: str | None = None
         self._actor, self._sequence_numbers = actor, itertools.count()
         self._unchecked = [actor.start.remote(setup)]
 
@@ -124,10 +123,15 @@ class _ActorLink:
                     self._is_ready |= isinstance(message, Ready)
                     return message
         except ray.exceptions.RayError as error:
-            raise WorkerLost(f"{type(error).__name__}: {error}") from None
+            raise WorkerLost(self._given_up or f"{type(error).__name__}: {error}") from None
+
+    def abandon(self, cause: str) -> None:
+        self._given_up = cause
+        if ray.is_initialized():
+            ray.kill(self._actor)
 
     def _check_open(self) -> None:
-        if self._is_closed or not ray.is_initialized():
+        if self.is_closed or not ray.is_initialized():
             raise WorkerLost("Ray has been shut down")
 
     def _result(self, reference: Any) -> Any:
@@ -141,7 +145,7 @@ class _ActorLink:
         raise WorkerLost(f"it gave no sign of life for {self._timeout:g} s (workers.timeout)")
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         if ray.is_initialized():
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(self._actor.close.remote(), timeout=_GRACE_SECONDS)

@@ -1,30 +1,26 @@
 """Where workers run, and how weights reach them.
 
 A `Host` starts workers and publishes weights for them, and a `Link` is the connection to one worker.
-`Processes` is the host for one machine. It writes each version of the weights to a file, once, and every
-worker maps that file into memory. The host for Ray is in `actors`.
+`Processes` is the host for one machine. It stores each version of the weights once, in memory that it shares
+with the workers. The host for Ray is in `actors`.
 """
 
 import contextlib
-import itertools
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from ...modules.model.weights import StreamedWeights
 from ...utils.processes import child_environment, end_group, kill_group, scratch_folder, start_group
+from ..transfer.parcel import Parcel
+from ..transfer.shared import SharedParcel, SharedWeights
 from .messages import Setup, Stop
 from .pulse import watch
 
@@ -32,7 +28,6 @@ OF_PROCESSES = ("threads", "gpus", "weights_dir")
 """The collector's options that only local processes have."""
 
 _GRACE_SECONDS = 5
-_ALIGNMENT = 64
 
 
 class WorkerLost(Exception):
@@ -42,11 +37,16 @@ class WorkerLost(Exception):
 class Link(Protocol):
     """The learner's connection to one worker."""
 
+    is_closed: bool
+
     def send(self, order: object) -> None:
         """Send a message without waiting for a reply. One to a lost worker is dropped."""
 
     def receive(self) -> Any:
         """Wait for the worker's next message, or raise `WorkerLost` if it has died or gone silent."""
+
+    def abandon(self, cause: str) -> None:
+        """Kill the worker at once. `receive` then raises with this cause, unless it had ended before."""
 
     def close(self) -> None: ...
 
@@ -54,10 +54,14 @@ class Link(Protocol):
 class Host(Protocol):
     """Starts workers, and makes weights available to them."""
 
+    @property
+    def address(self) -> str:
+        """Where the workers can reach the learner."""
+
     def launch(self, index: int) -> Link: ...
 
-    def publish(self, weights: StreamedWeights) -> Any:
-        """Store the weights, and return a parcel: a small picklable handle whose `items()` reads them."""
+    def publish(self, weights: StreamedWeights) -> Parcel:
+        """Store the weights, once for all workers."""
 
     def discard(self, parcel: Any) -> None:
         """Release a parcel that no worker will read again."""
@@ -66,14 +70,16 @@ class Host(Protocol):
 
 
 class Processes:
-    """The `Host` for local processes. `parent` is where it makes its folder of weight files."""
+    """The `Host` for local processes. With a `parent`, weights go through a file in a folder there."""
+
+    address = "127.0.0.1"
 
     def __init__(
         self, setup: Setup, gpus: Sequence[str], threads: int, parent: str | Path | None, timeout: float
     ) -> None:
         self._gpus, self._threads, self._timeout = gpus, threads, timeout
         self._folder, self._remove = scratch_folder(self, parent)
-        self._weights = WeightFiles(self._folder)
+        self._weights = SharedWeights(self._folder, in_memory=parent is None)
         with (self._folder / "setup").open("wb") as file:
             pickle.dump(setup, file)
 
@@ -81,17 +87,17 @@ class Processes:
         environment = child_environment() | {"OMP_NUM_THREADS": str(self._threads)}
         if self._gpus:
             environment["CUDA_VISIBLE_DEVICES"] = self._gpus[index]
-        return _ProcessLink(
-            self._folder / "setup", self._folder / f"fault-{index}", environment, self._timeout
-        )
+        setup, fault_log = self._folder / "setup", self._folder / f"fault-{index}"
+        return _ProcessLink(setup, fault_log, environment, self._weights.descriptors, self._timeout)
 
-    def publish(self, weights: StreamedWeights) -> "WeightFile":
+    def publish(self, weights: StreamedWeights) -> SharedParcel:
         return self._weights.publish(weights)
 
-    def discard(self, parcel: "WeightFile") -> None:
+    def discard(self, parcel: SharedParcel) -> None:
         self._weights.discard(parcel)
 
     def close(self) -> None:
+        self._weights.close()
         self._remove()
 
 
@@ -101,9 +107,11 @@ class _ProcessLink:
     Unlike `multiprocessing`, this needs no `__main__` guard in the user's script, and inherits no CUDA state.
     """
 
-    def __init__(self, setup: Path, fault_log: Path, environment: dict[str, str], timeout: float) -> None:
+    def __init__(
+        self, setup: Path, fault_log: Path, environment: dict[str, str], inherited: list[int], timeout: float
+    ) -> None:
         self._connection, theirs = Pipe()
-        self._fault_log = fault_log
+        self._fault_log, self.is_closed = fault_log, False
         fault_log.write_bytes(b"")
         program = [sys.executable, "-P", "-m", f"{__package__}.main"]
         pulse, their_pulse = os.pipe()
@@ -111,19 +119,22 @@ class _ProcessLink:
             self._process = start_group(
                 [*program, str(theirs.fileno()), str(their_pulse), str(setup), str(fault_log)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), their_pulse],
+                pass_fds=[theirs.fileno(), their_pulse, *inherited],
                 env=environment,
             )
-        self._silence: str | None = None
+        self._given_up: str | None = None
         threading.Thread(target=self._end_if_silent, args=[pulse, timeout], daemon=True).start()
 
     def _end_if_silent(self, pulse: int, timeout: float) -> None:
         """Ending the process also ends every wait on it, even in the middle of a message."""
         with open(pulse, "rb"):
-            self._silence = watch(
-                pulse, self._process.pid, timeout, lambda: self._process.returncode is not None
-            )
-        if self._silence is not None:
+            silence = watch(pulse, self._process.pid, timeout, lambda: self._process.returncode is not None)
+        if silence is not None:
+            self.abandon(silence)
+
+    def abandon(self, cause: str) -> None:
+        if self._process.poll() is None:
+            self._given_up = self._given_up or cause
             kill_group(self._process)
 
     def send(self, order: object) -> None:
@@ -139,7 +150,7 @@ class _ProcessLink:
             return self._connection.recv()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
-        raise WorkerLost(self._silence or self._cause())
+        raise WorkerLost(self._given_up or self._cause())
 
     def _cause(self) -> str:
         code = self._process.returncode
@@ -150,48 +161,8 @@ class _ProcessLink:
         return f"its process {ending}{hint}{trace}"
 
     def close(self) -> None:
+        self.is_closed = True
         self.send(Stop())
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE_SECONDS)
         end_group(self._process)
-
-
-def as_bytes(tensor: Tensor) -> np.ndarray:
-    """A tensor's raw bytes, which works for dtypes that NumPy lacks, such as bf16."""
-    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
-
-
-@dataclass(frozen=True)
-class WeightFile:
-    """A parcel of weights: a file of raw tensors, with each one's name, dtype, shape and byte range."""
-
-    path: Path
-    entries: list[tuple[str, torch.dtype, tuple[int, ...], slice]]
-
-    def items(self) -> Iterator[tuple[str, Tensor]]:
-        content = torch.from_file(str(self.path), size=self.path.stat().st_size, dtype=torch.uint8)
-        for name, dtype, shape, place in self.entries:
-            yield name, content[place].view(dtype).view(shape)
-
-
-class WeightFiles:
-    """Writes weight files. A discarded one is overwritten, which is faster than allocating new pages."""
-
-    def __init__(self, folder: Path) -> None:
-        self._new = (folder / f"weights-{number}" for number in itertools.count())
-        self._spare: list[Path] = []
-
-    def publish(self, weights: StreamedWeights) -> WeightFile:
-        path, entries = self._spare.pop() if self._spare else next(self._new), []
-        try:
-            with path.open("r+b" if path.exists() else "wb") as file:
-                for name, tensor in weights.items():
-                    start = file.seek(-file.tell() % _ALIGNMENT, 1)
-                    file.write(as_bytes(tensor).data)
-                    entries.append((name, tensor.dtype, tuple(tensor.shape), slice(start, file.tell())))
-        except OSError as error:
-            raise OSError(f"cannot write the workers' weights to {path} (see weights_dir): {error}") from None
-        return WeightFile(path, entries)
-
-    def discard(self, parcel: WeightFile) -> None:
-        self._spare.append(parcel.path)

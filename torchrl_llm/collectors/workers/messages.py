@@ -57,7 +57,7 @@ class Load:
     number: int
     version: int
     parcel: Any
-    """Its `items()` reads the weights. None for a policy that has none."""
+    """A `Parcel`, through which the weights are read. None for a policy that has none."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,12 @@ class Stop:
     """Exit."""
 
 
+@dataclass(frozen=True)
 class Ready:
     """The worker has built its env and its policy."""
+
+    dtypes: dict[str, Any]
+    """The dtype in which it wants each weight. Others come as they are."""
 
 
 @dataclass(frozen=True)

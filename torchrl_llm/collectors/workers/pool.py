@@ -9,12 +9,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..transfer.collective import Offer
 from .hosts import Host, Link, WorkerLost
 from .messages import Computing, Crashed, Load, Loaded, Ready, UseThreads, Warned
 
@@ -27,6 +28,8 @@ class Member:
 
     link: Link
     is_ready: bool = False
+    is_behind: bool = False
+    """It has started since the weights were last offered, so it has to wait until they are offered again."""
     is_computing: bool = False
     orders: set[int] = field(default_factory=set)
     """The numbers of the orders that it is working on."""
@@ -52,6 +55,8 @@ class Pool:
         error: why the workers have stopped for good, if they have.
         warnings: messages for the learner's thread to issue.
         idle_seconds: how long a worker has had no order so far, as a mean over the workers.
+        dtypes: those in which the workers want their weights, once the first has said so.
+        on_behind: for each thread that may offer the weights again, the function with which it does so.
     """
 
     def __init__(
@@ -71,6 +76,8 @@ class Pool:
         self.is_closed = False
         self.warnings: list[str] = []
         self.restarts, self.idle_seconds, self._idle_counted_at = 0, 0.0, time.monotonic()
+        self.dtypes: dict[str, torch.dtype] | None = None
+        self.on_behind: dict[threading.Thread, Callable[[], None]] = {}
         self._loads: list[Load] = []
         self._threads: UseThreads | None = None
         self._supervisors = [
@@ -83,7 +90,7 @@ class Pool:
 
     @property
     def ready(self) -> list[Member]:
-        return [member for member in self.members.values() if member.is_ready]
+        return [member for member in self.members.values() if member.is_ready and not member.is_behind]
 
     def stop(self, cause: str) -> None:
         """Record why no more work can be done, and wake all who wait. The first cause is kept."""
@@ -106,27 +113,47 @@ class Pool:
         """Send new weights to the ready workers. The others get them when they become ready."""
         self.reckon_idleness()
         self._loads.append(load)
-        for member in self.ready:
-            self._send_newest(member)
+        for member in self.members.values():
+            if member.is_ready:
+                self._send_load(member, load)
         self._discard_unneeded()
+
+    def load_behind(self, version: int, offer: Offer) -> None:
+        """Offer weights to the workers that have missed the last offer."""
+        self.reckon_idleness()
+        for member in self.members.values():
+            if member.is_behind:
+                self._send_load(member, Load(self._loads[-1].number, version, offer))
+
+    def catch_up(self) -> None:
+        """Have the workers that are behind served, if this thread can. The lock is released meanwhile."""
+        serve = self.on_behind.get(threading.current_thread())
+        while serve and self.error is None and any(one.is_behind for one in self.members.values()):
+            self.changed.release()
+            try:
+                serve()
+            finally:
+                self.changed.acquire()
 
     def use_threads(self, count: int) -> None:
         if self._threads != UseThreads(count):
             self._threads = UseThreads(count)
-            for member in self.ready:
-                member.link.send(self._threads)
+            for member in self.members.values():
+                if member.is_ready:
+                    member.link.send(self._threads)
 
-    def _send_newest(self, member: Member) -> None:
-        for load in self._loads[-1:]:
-            member.loads.add(load.number)
-            member.link.send(load)
+    def _send_load(self, member: Member, load: Load) -> None:
+        if isinstance(load.parcel, Offer):
+            load, member.is_behind = replace(load, parcel=load.parcel.invite(member.link)), False
+        member.loads.add(load.number)
+        member.link.send(load)
 
     def _discard_unneeded(self) -> None:
         """Release the older weights that no worker is still loading. The newest stay, for restarts."""
         for load in self._loads[:-1]:
             if not any(load.number in member.loads for member in self.members.values()):
                 self._loads.remove(load)
-                if load.parcel is not None:
+                if load.parcel is not None and not isinstance(load.parcel, Offer):
                     self._host.discard(load.parcel)
 
     def _supervise(self, index: int) -> None:
@@ -162,7 +189,10 @@ class Pool:
     def _note(self, member: Member, message: Any) -> None:
         if isinstance(message, Ready):
             member.is_ready = True
-            self._send_newest(member)
+            self.dtypes = message.dtypes if self.dtypes is None else self.dtypes
+            member.is_behind = any(isinstance(load.parcel, Offer) for load in self._loads[-1:])
+            if self._loads and not member.is_behind:
+                self._send_load(member, self._loads[-1])
             if self._threads is not None:
                 member.link.send(self._threads)
         elif isinstance(message, Loaded):

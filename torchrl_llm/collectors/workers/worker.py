@@ -28,7 +28,7 @@ from ...rewards.runner import ScoringStopped
 from ..episodes import play
 from .inference import InferenceThread
 from .messages import Answer, Crashed, Done, Failed, GroupRequest, Play, Ready, Setup, TooLong, Warned
-from .weights import WeightsRefused
+from .weights import WeightsRefused, prepare_policy
 
 
 def describe(error: BaseException) -> str:
@@ -48,12 +48,13 @@ class Worker:
             env, self._fail_after_turns = pickle.loads(setup.env), setup.fail_after_turns
             self._envs, self._lockstep = EnvPool(env), _needs_lockstep(env)
             self._policy = pickle.loads(setup.make_policy)()
+            dtypes = prepare_policy(self._policy)
             self._inference = InferenceThread(self._policy, self._send, self._crash)
         except Exception as error:
             self._send(Crashed(describe(error), is_final=True))
             return
         self._in_thread(self._inference.run)
-        self._send(Ready())
+        self._send(Ready(dtypes))
 
     def handle(self, order: Any) -> None:
         if isinstance(order, Play | Answer):

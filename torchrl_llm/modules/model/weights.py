@@ -1,14 +1,14 @@
 """Moves a model's weights: into another model, to a sampling engine, or to a checkpoint on disk.
 
 Weights go by the names that they have without wrappers (unwrapping.py), so that the learner and the sampler
-can be wrapped in different ways. They are streamed one tensor at a time, so that a model that is sharded,
-quantised or merged with its adapter is never held whole.
+can be wrapped in different ways. They are streamed a tensor or a bucket (buckets.py) at a time, so that a
+model that is sharded, quantised or merged with its adapter is never held whole.
 """
 
 import contextlib
+import functools
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from .lazy import computed
+from ..buckets import Bucket, unpack
+from ..buckets import StreamedWeights as StreamedWeights
+from .lazy import computed, lazy
 from .origin import plain_config, processor_files, with_other_parts
 from .tensor_files import write_weights
 from .unwrapping import base_weights as base_weights
@@ -32,17 +34,6 @@ def check_same_names(given: Mapping[str, Any], expected: Mapping[str, Any]) -> N
         raise RuntimeError(
             f"the weights don't fit the policy's model: unknown {unknown[:3]}, missing {missing[:3]}"
         )
-
-
-@dataclass(frozen=True)
-class StreamedWeights:
-    """Named tensors that are gathered or read one at a time. A tied weight comes under one of its names.
-
-    `model` is the sharded model that they are from, if it is at hand. Only its structure is read.
-    """
-
-    items: Callable[[], Iterable[tuple[str, Tensor]]]
-    model: nn.Module | None = None
 
 
 Weights: TypeAlias = nn.Module | TensorDictBase | Mapping[str, Tensor] | StreamedWeights
@@ -73,12 +64,12 @@ def streamed(source: Weights) -> StreamedWeights:
         named = changing_weights(source)
     else:
         named = plain_names(source.flatten_keys(".") if isinstance(source, TensorDictBase) else source)
-    return StreamedWeights(lambda: ((name, unsharded(tensor.detach())) for name, tensor in named.items()))
+    return StreamedWeights.of(named)
 
 
-def _check_shape(name: str, given: Tensor, own: Tensor) -> None:
-    if given.shape != own.shape:
-        raise RuntimeError(f"the weight {name} has the shape {list(given.shape)}, not {list(own.shape)}")
+def _check_shape(name: str, shape: tuple[int, ...], own: Tensor) -> None:
+    if shape != own.shape:
+        raise RuntimeError(f"the weight {name} has the shape {list(shape)}, not {list(own.shape)}")
 
 
 @torch.no_grad()
@@ -86,7 +77,7 @@ def copy_weights(source: Weights, target: nn.Module) -> None:
     """Copy weights into `target`, in place. Names or shapes that don't match raise a RuntimeError."""
     if isinstance(source, StreamedWeights):
         return _copy_streamed(source, target)
-    own = plain_names(target.state_dict())
+    own = plain_names(target.state_dict(keep_vars=True))  # A detached lazy weight would be another tensor.
     if isinstance(source, nn.Module):
         given = plain_names(source.state_dict())
     elif isinstance(source, TensorDictBase):
@@ -97,22 +88,67 @@ def copy_weights(source: Weights, target: nn.Module) -> None:
         given = plain_names(source)
     check_same_names(given, own)
     for name, tensor in own.items():
-        _check_shape(name, given[name], tensor)
+        _check_shape(name, given[name].shape, tensor)
     for name, tensor in own.items():
         tensor.copy_(unsharded(given[name]))
 
 
 def _copy_streamed(source: StreamedWeights, target: nn.Module) -> None:
+    own = _counterparts(source, target)
+    for name, tensor in source.items(next((one.device for one in own.values()), None)):
+        own[name].copy_(tensor)
+
+
+def _counterparts(source: StreamedWeights, target: nn.Module) -> dict[str, Tensor]:
+    """The target's tensor for each of these weights. It raises if they don't fit, before any is read."""
     own = plain_names(dict(target.named_buffers()) | target.state_dict(keep_vars=True))
     missing = {id(tensor): name for name, tensor in changing_weights(target).items()}
-    for name, tensor in source.items():
+    for name, shape, _ in source.entries:
         if name not in own:
-            check_same_names({name: tensor}, {})
-        _check_shape(name, tensor, own[name])
-        own[name].copy_(tensor)
+            check_same_names({name: shape}, {})
+        _check_shape(name, shape, own[name])
         missing.pop(id(own[name]), None)
     if not hasattr(target, "peft_config") or any(one.requires_grad for one in target.parameters()):
         check_same_names({}, dict.fromkeys(missing.values()))
+    return {entry.name: own[entry.name] for entry in source.entries}
+
+
+def link_weights(source: StreamedWeights, target: nn.Module, dtype: torch.dtype) -> None:
+    """Replace the target's weights with lazy ones in `dtype`, which read `source` when they are used.
+
+    That is for a model through which weights only pass on their way to an engine. It then holds none of them,
+    but for the bucket that is being read.
+    """
+    own = _counterparts(source, target)
+    source = source.narrowed(dict.fromkeys(own, dtype))
+    reader = _Reader(source)
+    linked: dict[int, Any] = {}
+    for bucket in source.buckets:
+        for name, shape, sent in bucket:
+            read = functools.partial(reader.read, bucket, name)
+            new: Tensor = lazy(shape, dtype if sent.is_floating_point else sent, read, source.device)
+            is_parameter = isinstance(own[name], nn.Parameter)
+            linked[id(own[name])] = nn.Parameter(new, own[name].requires_grad) if is_parameter else new
+    for module in target.modules():
+        for tensors in (module._parameters, module._buffers):
+            tensors.update({name: linked[id(old)] for name, old in tensors.items() if id(old) in linked})
+
+
+class _Reader:
+    """Reads single weights. It keeps a bucket until another is needed, or the last weight has been read."""
+
+    def __init__(self, source: StreamedWeights) -> None:
+        self._source, self._last_name = source, source.entries[-1].name if source.buckets else None
+        self._kept: dict[str, Tensor] = {}
+
+    def read(self, bucket: Bucket, name: str) -> Tensor:
+        if name not in self._kept:
+            self._kept = {}  # Freed before the next one is made.
+            self._kept = unpack(bucket, self._source.read(bucket))
+        weight = self._kept[name]
+        if name == self._last_name:
+            self._kept = {}
+        return weight
 
 
 def is_sent_merged(model: nn.Module) -> bool:
@@ -121,17 +157,32 @@ def is_sent_merged(model: nn.Module) -> bool:
 
 
 def checkpoint_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Yield the base weights as a checkpoint names and splits them, gathered and dequantised."""
-    weights = plain_weights(model, dtype, merged=is_sent_merged(model))
-    for name, tensor in revert_weight_conversion(inner_model(model), weights).items():
+    """Yield the base weights as a checkpoint names and splits them, gathered and dequantised.
+
+    They come in the model's own order, which is also that of its buckets.
+    """
+    for name, tensor in lazy_checkpoint(model, dtype).items():
         yield name, computed(tensor)
+
+
+def lazy_checkpoint(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
+    """What `checkpoint_weights` yields, as lazy tensors: shapes and dtypes can be read at no cost."""
+    weights = plain_weights(model, dtype, merged=is_sent_merged(model))
+    places = {name: place for place, name in enumerate(weights)}
+    for name, tensor in reversed(weights.items()):
+        tensor.sources = frozenset([name])  # Of tied weights, the first name stays.
+    converted = revert_weight_conversion(inner_model(model), weights)
+
+    def place_of(name: str) -> int:
+        return min((places[source] for source in getattr(converted[name], "sources", ())), default=0)
+
+    return {name: converted[name] for name in sorted(converted, key=place_of)}
 
 
 def write_checkpoint(model: nn.Module, dtype: torch.dtype, folder: Path) -> None:
     """Write the config and the base weights in `dtype`, for an engine to load."""
     inner = inner_model(model)
-    weights = revert_weight_conversion(inner, plain_weights(model, dtype, merged=is_sent_merged(model)))
-    _write(inner, plain_config(inner, dtype), weights, folder)
+    _write(inner, plain_config(inner, dtype), lazy_checkpoint(model, dtype), folder)
 
 
 def write_merged(model: nn.Module, dtype: torch.dtype, folder: Path) -> None:

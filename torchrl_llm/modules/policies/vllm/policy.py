@@ -10,7 +10,8 @@ from torch import nn
 
 from ...log_probs import has_adapter
 from ...micro_batches import Budget
-from ...model.weights import base_weights, check_same_names, copy_weights
+from ...model.patching import compute_dtype
+from ...model.weights import StreamedWeights, base_weights, check_same_names, copy_weights, link_weights
 from ..base import BasePolicy
 from ..requests import Backend
 from .engine import Engine, has_separate_adapter
@@ -122,6 +123,8 @@ class VLLMPolicy(BasePolicy):
         source = self.model
         if isinstance(weights, nn.Module) and has_adapter(weights) == has_adapter(self.model):
             check_same_names(base_weights(source := weights), base_weights(self.model))
+        elif isinstance(weights, StreamedWeights) and not has_adapter(self.model):
+            link_weights(weights, self.model, compute_dtype(self.model))
         elif weights is not None:
             copy_weights(weights, self.model)
         if has_separate_adapter(source):
