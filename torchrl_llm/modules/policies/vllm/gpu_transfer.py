@@ -8,22 +8,49 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from ....utils.background import run_together
+from ...model.lazy import computed
 from ...model.patching import compute_dtype
-from ...model.weights import checkpoint_weights
+from ...model.weights import lazy_checkpoint
 from .client import ServerError
 from .launch import free_port
+
+_BUFFER_BYTES = 256 << 20
+
+
+class _Pending:
+    """A weight that is made only when it is sent. vLLM takes it for a sharded one, which it has to gather."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, self.shape, self.dtype = weight, weight.shape, weight.dtype
+
+    def full_tensor(self) -> Tensor:
+        """On this process's GPU, though a worker's model, or one that stands in for shards, is not there."""
+        return computed(self._weight).to("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class _AsCheckpoint:
     """Presents a model to vLLM's `ModuleSource` with a checkpoint's names and the engine's dtype."""
 
-    model: nn.Module
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
 
-    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        return checkpoint_weights(self.model, compute_dtype(self.model))
+    def weights(self) -> dict[str, Tensor]:
+        return lazy_checkpoint(self.model, compute_dtype(self.model))
+
+    def named_parameters(self) -> Iterator[tuple[str, _Pending]]:
+        return ((name, _Pending(weight)) for name, weight in self.weights().items())
+
+
+def _check_ipc(url: str, workers: int) -> None:
+    if workers > 1:
+        raise ValueError(
+            f"transfer=ipc reaches only the sender's own GPU, but the server at {url} has {workers}: use nccl"
+        )
+    if distributed.is_initialized() and distributed.get_world_size() > 1:
+        raise ValueError("transfer=ipc needs every rank to take part, but only rank 0 sends: use nccl")
 
 
 class GpuTransfer:
@@ -32,23 +59,29 @@ class GpuTransfer:
     def __init__(
         self, backend: str, model: nn.Module, url: str, workers: int, address: str, timeout: float
     ) -> None:
+        if backend == "ipc":
+            _check_ipc(url, workers)
         from vllm.distributed.weight_transfer import (
             HTTPVLLMWeightSyncClient,
             ModuleSource,
             WeightTransferTrainerFactory,
         )
 
+        self._source = _AsCheckpoint(model)
+        # Packed, or the cast weights would all be held at once. In vLLM 0.32 a weight has to fit the buffer.
+        size = max(_BUFFER_BYTES, *(weight.nbytes for weight in self._source.weights().values()))
+        packing = {"rank": 0, "packed": True, "packed_buffer_size_bytes": size}
         if backend == "nccl":
             from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-            info: Any = NCCLTrainerInitInfo(address, free_port(address), world_size=1 + workers, rank=0)
+            # Each buffer has a stream of its own, and a bucket that is read on one may be used on the next.
+            info: Any = NCCLTrainerInitInfo(
+                address, free_port(address), world_size=1 + workers, packed_num_buffers=1, **packing
+            )
         else:
             from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
 
-            # Packed, since the cast weights would otherwise all be held at once.
-            info = IPCTrainerInitInfo(packed=True, rank=0)
-        self._source = _AsCheckpoint()
-        self._source.model = model
+            info = IPCTrainerInitInfo(**packing)
         client = HTTPVLLMWeightSyncClient(url, timeout)
         self._url, self._timeout, source = url, timeout, ModuleSource(self._source)
         connect = functools.partial(
@@ -58,6 +91,9 @@ class GpuTransfer:
 
     def send(self, model: nn.Module) -> None:
         self._source.model = model
+        if torch.cuda.is_available():
+            # vLLM 0.32 reads the weights on streams of its own, which would not wait for the optimiser.
+            torch.cuda.synchronize()
         _within(self._timeout, self._url, "take the weights", self._sender.send_weights)
 
     def close(self) -> None:
