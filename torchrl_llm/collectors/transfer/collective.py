@@ -125,7 +125,7 @@ class _Invitation:
             store.set("request", str(_DONE))
 
 
-def _in_thread(call: Callable[[], None]) -> Future:
+def _in_thread(call: Callable[[], object]) -> Future:
     """A daemon, since the call may never return."""
     future: Future = Future()
 
