@@ -18,6 +18,7 @@ from torchrl_llm.utils.processes import visible_gpus
 GIB = 1 << 30
 SMALL = Needs(8 * GIB, 16 * GIB, 12 * GIB, copy=8 * GIB, engine=4 * GIB, heads=28, key_heads=4)
 VLLM, ASYNC, RAY = "rollout.backend=vllm", "mode=async", "mode=async ray.enabled=true"
+BY_NCCL = "mode=async workers.transfer=nccl"
 
 
 @functools.cache
@@ -63,6 +64,10 @@ def share(made):
         (f"{VLLM} {ASYNC} workers.count=2 vllm.servers=2", 8, 4, ["4,5", "6,7"], ["0", "1"], 0.85),
         (f"{VLLM} {ASYNC} workers.gpus=['2,3'] vllm.servers=1", 8, 1, ["2,3"], ["0,1"], 0.85),
         (f"{VLLM} {ASYNC} vllm.servers=1 vllm.gpus=[3]", 8, 1, [], ["3"], 0.85),
+        (f"{VLLM} {ASYNC} vllm.servers=2 vllm.transfer=nccl", 8, 4, ["0,4,5"], ["1", "2"], 0.85),
+        (f"{VLLM} {BY_NCCL} vllm.servers=1 vllm.transfer=nccl", 8, 4, ["4,5"], ["1"], 0.85),
+        (f"{VLLM} {BY_NCCL} workers.count=2 vllm.servers=1 vllm.transfer=ipc", 8, 4, ["4", "5"], ["0"], 0.85),
+        (f"{ASYNC} workers.count=2", 2, 2, ["1", "0"], [], None),
         (f"{ASYNC} workers.count=2", 2, 1, ["1", "1"], [], None),
         (f"{ASYNC} rollout.device=cuda:1", 8, 1, [], [], None),
         (f"{ASYNC} rollout.device=cpu", 2, 1, [], [], None),
@@ -124,7 +129,12 @@ def test_a_server_gets_as_many_gpus_as_the_weights_need_and_the_heads_allow():
         ),
         (f"{VLLM} vllm.servers=1 vllm.options.tensor_parallel_size=4", 2, 1, "vllm.options need 4 GPUs"),
         (f"{VLLM} vllm.options.tensor_parallel_size=2", 2, 1, "tensor_parallel_size needs vllm.servers"),
-        (f"{VLLM} vllm.servers=1 vllm.transfer=nccl", 1, 1, "vllm.transfer=nccl needs servers on other"),
+        (f"{VLLM} vllm.servers=1 vllm.transfer=nccl", 1, 1, "vllm.transfer=nccl needs servers apart"),
+        (f"{VLLM} {ASYNC} vllm.servers=1 vllm.transfer=nccl", 1, 1, "apart from the worker's GPU"),
+        (BY_NCCL, 1, 1, "workers.transfer=nccl needs workers apart"),
+        (BY_NCCL, 0, 1, "workers.transfer=nccl needs a learner on a CUDA GPU"),
+        (f"{BY_NCCL} workers.weights_dir=a", 2, 1, "without workers.transfer=shared"),
+        (f"{VLLM} {BY_NCCL} vllm.servers=1", 2, 1, "set vllm.transfer too"),
         (f"{VLLM} vllm.servers=1 vllm.transfer=ipc vllm.gpus=[1]", 2, 1, "vllm.transfer=ipc needs"),
         (f"{VLLM} vllm.options.gpu_memory_utilization=0.95", 1, 1, "cannot hold .*utilization=0.95"),
         (f"{VLLM} vllm.options.gpu_memory_utilization=0.04", 1, 1, "3.2 GiB .* take 4.0 GiB"),
@@ -212,6 +222,11 @@ def test_a_run_prints_its_plan_and_its_workers_follow_it(three_gpus, arguments, 
     assert list(map(visible_gpus, options["gpus"])) == ["7"]
     engine = {"gpu_memory_utilization": 0.85, "max_model_len": 2048, "sleep": False, "max_loras": 4}
     assert options["policy_factory"].args[0].vllm.options == engine
+
+
+def test_a_local_ray_cluster_gets_only_the_gpus_of_the_plan(three_gpus, arguments):
+    options = parts.async_collector_options(load_config(arguments(f"{RAY} workers.count=4")))
+    assert (options["cluster_gpus"], options["remote_config"]["num_gpus"]) == (("1", "2"), 0.5)
 
 
 def test_an_engine_beside_the_learner_follows_the_plan(three_gpus, model, tokenizer, monkeypatch):

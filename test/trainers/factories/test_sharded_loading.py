@@ -22,11 +22,10 @@ from torchrl_llm.modules.capabilities import find_capabilities
 from torchrl_llm.modules.model import origin, tensor_files
 from torchrl_llm.modules.model.lazy import LazyTensor, computed
 from torchrl_llm.modules.model.unwrapping import unsharded
-from torchrl_llm.modules.model.weights import copy_weights, streamed, write_checkpoint
+from torchrl_llm.modules.model.weights import streamed
 from torchrl_llm.trainers import load_config, parts
 from torchrl_llm.trainers.factories import model as factory
 from torchrl_llm.trainers.factories.pretrained import read_model
-from torchrl_llm.trainers.factories.sampler import policy
 from torchrl_llm.trainers.runs.export import save_model
 
 LORA, BF16 = "lora.enabled=true lora.rank=2", "model.precision=bf16"
@@ -190,24 +189,6 @@ def test_no_rank_holds_the_whole_model_as_it_loads_or_exports(name, settings, wi
         assert peaks.pop("export") < 0.4 * size
         # Half is the rank's own. Beside it are a gathered layer and its buffers, and a fixed cost.
         assert all(0.45 * size < peak < 0.65 * size + 20e6 for peak in peaks.values())
-
-
-def test_weights_for_servers_pass_through_the_disk(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(policy, "is_sharded", lambda _: True)
-    monkeypatch.setattr(policy, "_policy_on", lambda config, model, tokenizer: model)
-    config = load_config([f"model.name={model_folder}"])
-    config.rollout.backend = "vllm"
-    trained = read_model(str(model_folder), torch.float32)
-    passing = parts.make_policy(config, trained, None)
-    for version in ("first", "second"):
-        with torch.no_grad():
-            torch._foreach_add_(list(trained.parameters()), 1)
-        copy_weights(streamed(trained), passing)
-        write_checkpoint(passing, torch.float32, tmp_path / version)
-        sent = load_file(tmp_path / version / "model.safetensors")
-        torch.testing.assert_close(sent, dict(trained.state_dict()), atol=0, rtol=0)
-    # A weight that stayed in memory would be the same tensor each time.
-    assert all(computed(one) is not computed(one) for one in passing.parameters())
 
 
 def test_a_model_of_the_hub_is_downloaded_and_then_left_on_the_disk(tokenizer, tmp_path, monkeypatch):

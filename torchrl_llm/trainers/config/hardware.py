@@ -89,9 +89,11 @@ class WorkersConfig:
     gpus: list[str] = field(default_factory=list)
     """The GPUs of each worker, as in `[1,'2,3']`. By default, the run chooses them."""
     weights_dir: str | None = None
-    """The folder for weights on their way to workers. By default, the system's temporary folder."""
+    """A folder through which weights reach the workers, as files. By default they go through memory."""
     timeout: float = 120.0
     """A worker that gives no sign of life for so many seconds is replaced."""
+    transfer: str = "shared"
+    """How weights reach the workers: in `shared` memory or Ray's store, or sent by `nccl` or `gloo`."""
 
 
 @dataclass

@@ -63,6 +63,7 @@ def validate(config: Config) -> None:
     check_choice("lora.export", config.lora.export, ["merged", "adapter"])
     check_choice("train.decay", config.train.decay, ["constant", "linear", "cosine"])
     check_choice("vllm.transfer", config.vllm.transfer, ["files", "nccl", "ipc"])
+    check_choice("workers.transfer", config.workers.transfer, ["shared", "nccl", "gloo"])
     _check_sizes(config)
     _check_sampling(config)
     _check_source(config)
@@ -238,6 +239,7 @@ def _check_workers(config: Config) -> None:
     needs = [
         (" ".join(f"workers.{name}" for name in asdict(workers)) + " ray.enabled", is_async, "mode=async"),
         ("workers.threads workers.gpus workers.weights_dir", not config.ray.enabled, "ray.enabled=false"),
+        ("workers.weights_dir", workers.transfer == "shared", "workers.transfer=shared"),
     ]
     _check_needs(config, needs)
     check_staleness(staleness(config), workers.update_every, "workers.update_every")
@@ -247,9 +249,11 @@ def _check_workers(config: Config) -> None:
         raise ValueError(
             "workers cannot share vllm.urls or vllm.gpus: one worker drives any number of servers"
         )
-    if is_async and config.vllm.transfer != "files":
+    as_files = (config.vllm.servers or config.vllm.urls) and config.vllm.transfer == "files"
+    if workers.transfer != "shared" and as_files and not config.lora.enabled:
         raise ValueError(
-            "with mode=async, weights reach vLLM through its worker: leave vllm.transfer as it is"
+            f"with workers.transfer={workers.transfer}, weights would still reach the servers as files: set "
+            "vllm.transfer too"
         )
 
 

@@ -56,8 +56,10 @@ def load_sharded(config: Config, device: torch.device, is_trained: bool = True) 
             "under torchrun, each rank has a shard on its own device: model.load_in_4bit, "
             "model.reference_device and a numbered model.device don't go with that"
         )
-    if (has_engine and config.mode == "sync") or config.vllm.transfer != "files":
-        raise ValueError("under torchrun, vLLM needs mode=async, or servers with vllm.transfer=files")
+    if has_engine and config.mode == "sync":
+        raise ValueError("under torchrun, vLLM needs mode=async, or servers")
+    if config.vllm.transfer == "ipc" and config.mode == "sync":
+        raise ValueError("under torchrun, vllm.transfer=ipc would need every rank to send: use nccl or files")
     join_ranks(device)
     model = load_whole(config, torch.device("cpu"), lazily=True)
     return shard_model(model if is_trained else model.requires_grad_(False), device.type)

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...config.schema import Config
-from .placement import Placement, Placer, Tenant, has_engine, other_parallelism
+from .links import check_workers, other_parallelism
+from .placement import Placement, Placer, Tenant, has_engine
 from .resources import Machine, Needs
 
 # The rest is for CUDA's contexts, the allocator's slack and the weights on their way.
@@ -40,6 +41,7 @@ def plan_gpus(config: Config, machine: Machine, needs: Needs) -> GpuPlan:
     """What the config gives is kept. Raises a ValueError, with the key's name, for what cannot work."""
     is_elsewhere = config.ray.enabled and machine.has_cluster
     if not machine.memory and not (is_elsewhere and config.ray.gpus):
+        check_workers(config, [], None)
         return GpuPlan(config)
     placed = Placer(config, machine, needs).place()
     gpus = [_Gpu(config, needs, name, size, placed) for name, size in _sizes(machine, placed).items()]
@@ -96,7 +98,8 @@ class _Gpu:
 
     def room_of_engine(self) -> float:
         # A KL reward is computed while the engine is awake.
-        growing = len(self._others) if not self._sleeps or self._config.scoring.kl_coeff else 0
+        is_idle = self._sleeps and not self._config.scoring.kl_coeff
+        growing = 0 if is_idle else sum(one.kind != "relay" for one in self._others)
         weights = sum(one.weights for one in self.engines)
         spare = _USABLE * self.size - self._beside_engines() - weights
         return (weights / len(self.engines) + spare / (len(self.engines) + growing)) / self.size
@@ -124,7 +127,7 @@ class _Gpu:
             yield f"GPU {self.name} has {_gib(self.size)}, but is expected to need {_gib(peak)}: {_REMEDIES}"
 
     def line(self, share: float) -> str:
-        parts = [f"{one.name}, {_gib(self._expected(one))}" for one in self._others]
+        parts = [one.name + f", {_gib(self._expected(one))}" * bool(one.weights) for one in self._others]
         parts += [
             f"{one.name}, {share:.0%}" + ", asleep between batches" * self._sleeps for one in self.engines
         ]

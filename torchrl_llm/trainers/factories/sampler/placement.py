@@ -10,18 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ...config.schema import Config
+from .links import Gpus, check_local_engine, check_servers, check_workers, other_parallelism
 from .resources import Machine, Needs
 
-_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 # A server whose weights would take more of a GPU than this gets several, to have room for its cache.
 _MOST_FOR_WEIGHTS = 0.6
-
-Gpus = list[str]
 
 
 @dataclass(frozen=True)
 class Tenant:
-    """A part of the run on one GPU. `kind` is `learner`, `reference`, `sampler` (our own) or `engine`."""
+    """A part of the run on one GPU: a `learner`, `reference`, `sampler`, `relay` or vLLM's `engine`."""
 
     name: str
     kind: str
@@ -53,11 +51,6 @@ def has_engine(config: Config) -> bool:
     return config.rollout.backend == "vllm" and not config.vllm.urls
 
 
-def other_parallelism(config: Config) -> int:
-    """How many GPUs a server takes for each of its tensor-parallel ranks."""
-    return math.prod(config.vllm.options.get(name, 1) for name in _PARALLEL[1:])
-
-
 class Placer:
     """`place` gives the `Placement`, or raises for a setting that cannot work on this machine."""
 
@@ -71,6 +64,7 @@ class Placer:
         if self._config.mode == "sync":
             self._place_sampler()
         elif self._config.ray.enabled and self._machine.has_cluster:
+            check_workers(self._config, [], self._first)
             if has_engine(self._config) and self._config.ray.gpus:
                 self._engines_in(list(map(str, range(math.ceil(self._config.ray.gpus)))), is_own=True)
         else:
@@ -111,23 +105,20 @@ class Placer:
             self._add("the sampler", "sampler", gpu, self._needs.copy)
 
     def _place_workers(self) -> None:
-        config, count = self._config, self._config.workers.count
+        config = self._config
         # A worker loads its models on these, which it numbers among its own GPUs.
-        devices = {"sampler": ("rollout.device", config.rollout.device)} if _is_ours(config) else {}
+        devices = {}
+        if config.rollout.backend == "transformers":
+            devices["sampler"] = "rollout.device", config.rollout.device
         if config.scoring.kl_coeff:
             devices["reference"] = "model.reference_device", config.model.reference_device
         default = "cpu" if config.model.device == "cpu" else "auto"
-        names = [name or default for _, name in devices.values()]
-        wants_gpu = has_engine(config) or any(name.startswith(("auto", "cuda")) for name in names)
-        may_choose = wants_gpu and not config.vllm.gpus and not any(":" in name for name in names)
-
-        views = [self._listed("workers.gpus", entry, self._all) for entry in config.workers.gpus]
-        if config.ray.enabled and (config.ray.gpus or may_choose):
-            views = self._for_actors()
-        elif not views and may_choose:
-            views = self._placed.workers = _dealt(count, self._for_each_worker(), self._pool)
-        if not (is_own := bool(views)):
-            views, default = [self._all] * count, "auto" if config.ray.enabled else config.model.device
+        has_link = config.workers.transfer == "nccl" or config.vllm.transfer != "files"
+        own = self._gpus_of_workers([name or default for _, name in devices.values()] + ["cuda"] * has_link)
+        if not own and not config.ray.enabled:
+            default = config.model.device
+        views = own or [self._all] * config.workers.count
+        check_workers(config, views, self._first)
         for index, view in enumerate(views):
             owner, before = (
                 f"{'actor' if config.ray.enabled else 'worker'} {index}",
@@ -137,17 +128,36 @@ class Placer:
                 self._add(f"{owner}'s {kind}", kind, _gpu_of(key, name or default, view), self._needs.copy)
             if has_engine(config):
                 narrowest = min(map(len, views))  # All workers get the same settings.
-                self._add_engines(f"{owner}'s ", self._engines_in(view[:narrowest], is_own))
+                self._add_engines(f"{owner}'s ", self._engines_in(view[:narrowest], is_own=bool(own)))
             used = {tenant.gpu for tenant in self._placed.tenants[before:]}
-            if is_own and (idle := [gpu for gpu in view if gpu not in used]):
+            if has_link and view[0] not in used:
+                self._add(f"{owner}, which passes weights on", "relay", view[0], 0)
+            if own and (idle := [gpu for gpu in view[has_link:] if gpu not in used]):
                 advice = ": only a server spans GPUs, as with vllm.servers=1" * bool(used)
                 self._placed.notes.append(f"{owner} does not use GPU {', '.join(idle)}{advice}")
 
-    def _for_each_worker(self) -> int:
-        if not self._config.vllm.servers:
+    def _gpus_of_workers(self, devices: list[str]) -> list[Gpus]:
+        """None if they need none, or if the config has numbers that count among all of the run's GPUs."""
+        config = self._config
+        wants_gpu = has_engine(config) or any(name.startswith(("auto", "cuda")) for name in devices)
+        may_choose = wants_gpu and not config.vllm.gpus and not any(":" in name for name in devices)
+        if config.ray.enabled:
+            return self._for_actors() if config.ray.gpus or may_choose else []
+        if config.workers.gpus or not may_choose:
+            return [self._listed("workers.gpus", entry, self._all) for entry in config.workers.gpus]
+        # To send to its servers by NCCL, a worker can use the learner's GPU, unless it receives by NCCL too.
+        borrows = config.vllm.transfer == "nccl" != config.workers.transfer and has_engine(config)
+        dealt = _dealt(config.workers.count, self._for_each_worker(borrows), self._pool)
+        self._placed.workers = [[self._first or "0"] * borrows + gpus for gpus in dealt]
+        return self._placed.workers
+
+    def _for_each_worker(self, borrows: bool = False) -> int:
+        vllm = self._config.vllm
+        if not vllm.servers or vllm.transfer == "ipc":
             return 1
-        width, spare = self._width(), len(self._free) // self._config.workers.count
-        return width * max(1, min(self._config.vllm.servers, spare // width))
+        to_send = vllm.transfer == "nccl" and not borrows
+        width, spare = self._width(), len(self._free) // self._config.workers.count - to_send
+        return to_send + width * max(1, min(vllm.servers, spare // width))
 
     def _for_actors(self) -> list[Gpus]:
         """Ray fills one GPU before it takes the next, so the cluster gets no more than the actors need."""
@@ -167,16 +177,18 @@ class Placer:
         return [gpus[index // together * width :][:width] for index in range(count)]
 
     def _pool(self, least: int) -> Gpus:
-        """The free GPUs, and of the others as many as it takes to have `least`."""
+        """The free GPUs and, if they are fewer than `least`, the others. NCCL's sender is the last resort."""
         taken = [gpu for gpu in reversed(self._all) if gpu not in self._free]
-        return self._free + taken[: max(0, least - len(self._free))]
+        is_kept = "nccl" in (self._config.vllm.transfer, self._config.workers.transfer)
+        pools = self._free, self._free + [gpu for gpu in taken if not (is_kept and gpu == self._first)]
+        return next((pool for pool in pools if len(pool) >= least), self._free + taken)
 
     def _width(self) -> int:
         """How many GPUs a server gets, if the config does not list them."""
         options, others = self._config.vllm.options, other_parallelism(self._config)
         if "tensor_parallel_size" in options:
             return options["tensor_parallel_size"] * others
-        most = len(self._free) // others if self._config.vllm.transfer != "ipc" else 1
+        most = len(self._free) // others
         counts = [count for count in range(1, most + 1) if self._needs.splits_over(count)] or [1]
         room = _MOST_FOR_WEIGHTS * min(self._machine.memory) * options.get("pipeline_parallel_size", 1)
         return others * next((count for count in counts if self._needs.engine <= room * count), counts[-1])
@@ -185,50 +197,26 @@ class Placer:
         """The GPUs of each engine of a process that sees `view`, and has it to itself if `is_own`."""
         vllm = self._config.vllm
         if not vllm.servers:
-            for name in (name for name in _PARALLEL if vllm.options.get(name, 1) > 1):
-                raise ValueError(
-                    f"vllm.options.{name} needs vllm.servers: an engine in the run's own process reads the "
-                    "weights from its memory, and so has one GPU"
-                )
+            check_local_engine(self._config)
             return [view[:1]]
-        places = [str(index) for index in range(len(view))]
+        sender = self._first if self._config.mode == "sync" else view[0]
         if vllm.gpus:
-            engines = [self._listed("vllm.gpus", entry, view) for entry in vllm.gpus]
-        elif is_own:
-            width = self._width() if "tensor_parallel_size" in vllm.options else len(view) // vllm.servers
-            self._placed.servers = _dealt(vllm.servers, max(1, width), lambda _: places)
-            engines = [[view[int(place)] for place in entry] for entry in self._placed.servers]
+            servers = [self._listed("vllm.gpus", entry, view) for entry in vllm.gpus]
         else:
-            pool = (lambda _: [self._first or "0"]) if vllm.transfer == "ipc" else self._pool
-            engines = self._placed.servers = _dealt(vllm.servers, self._width(), pool)
-        for gpus in engines:
-            self._check_server(gpus, engines[0])
-        return engines
+            servers = self._for_servers(view, sender, is_own)
+            self._placed.servers = [[str(view.index(gpu)) for gpu in gpus] for gpus in servers]
+        check_servers(self._config, self._needs, servers, sender)
+        return servers
 
-    def _check_server(self, gpus: Gpus, first: Gpus) -> None:
-        vllm, needs, others = self._config.vllm, self._needs, other_parallelism(self._config)
-        split = vllm.options.get("tensor_parallel_size", len(first) // others if others > 1 else len(gpus))
-        if split * others != len(gpus):
-            sizes = " and ".join(
-                f"vllm.options.{one}={vllm.options[one]}" for one in _PARALLEL if one in vllm.options
-            )
-            raise ValueError(f"a server on {len(gpus)} GPUs does not go with {sizes}")
-        if not needs.splits_over(split):
-            counts = [str(count) for count in range(1, 17) if needs.splits_over(count)]
-            raise ValueError(
-                f"vLLM cannot split the model's {needs.heads} attention heads and {needs.key_heads} key "
-                f"heads over {split} GPUs: in vllm.gpus, workers.gpus or vllm.options.tensor_parallel_size, "
-                f"give a server one of {', '.join(counts)}"
-            )
-        if self._config.mode == "sync" and vllm.transfer == "nccl" and self._first in gpus:
-            raise ValueError(
-                f"vllm.transfer=nccl needs servers on other GPUs than the learner's, which is {self._first}: "
-                "on one GPU, use ipc or files"
-            )
-        if self._config.mode == "sync" and vllm.transfer == "ipc" and gpus != [self._first]:
-            raise ValueError(
-                "vllm.transfer=ipc needs each server on the learner's GPU alone: use nccl or files"
-            )
+    def _for_servers(self, view: Gpus, sender: str | None, is_own: bool) -> list[Gpus]:
+        vllm = self._config.vllm
+        if vllm.transfer == "ipc":
+            return [[sender or "0"]] * vllm.servers
+        if not is_own:
+            return _dealt(vllm.servers, self._width(), self._pool)
+        gpus = view[vllm.transfer == "nccl" :] or view
+        width = self._width() if "tensor_parallel_size" in vllm.options else len(gpus) // vllm.servers
+        return _dealt(vllm.servers, max(1, width), lambda _: gpus)
 
     def _add_engines(self, owner: str, engines: list[Gpus]) -> None:
         copies = self._config.vllm.options.get("data_parallel_size", 1)
@@ -251,10 +239,6 @@ class Placer:
         if len(set(gpus)) < len(gpus):
             raise ValueError(f"{key} has one GPU twice in {entry!r}")
         return gpus
-
-
-def _is_ours(config: Config) -> bool:
-    return config.rollout.backend == "transformers"
 
 
 def _numbers(view: Gpus) -> str:

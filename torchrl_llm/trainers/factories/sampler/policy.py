@@ -7,12 +7,11 @@ import torch
 from torch import nn
 from transformers.utils.logging import disable_progress_bar
 
-from ....modules.model.tensor_files import keep_on_disk
 from ....modules.policies.base import BasePolicy
 from ....modules.policies.transformers import TransformersPolicy
 from ....modules.sharding import is_sharded
 from ....tasks.task import Prompts
-from ...config.hardware import RayConfig
+from ...config.hardware import RayConfig, WorkersConfig
 from ...config.schema import Config
 from ...config.validation import staleness, with_implied_top_k
 from ...runs.snapshots import generators_untouched
@@ -68,18 +67,25 @@ def plan_for_workers(config: Config, prompts: Prompts | None) -> GpuPlan:
 def load_policy(config: Config) -> BasePolicy:
     """A policy on a model of its own, as a worker needs it."""
     disable_progress_bar()
-    # An engine has its own copy on the GPU, and weights only pass through this one.
-    device = "cpu" if config.rollout.backend == "vllm" else config.rollout.device
-    return _policy_on(config, load_for_sampler(config, "rollout.device", device), load_tokenizer(config))
+    if config.rollout.backend == "transformers":
+        model = load_for_sampler(config, "rollout.device", config.rollout.device)
+    else:
+        model = _left_on_disk(config)
+    return _policy_on(config, model, load_tokenizer(config))
+
+
+def _left_on_disk(config: Config) -> Any:
+    """An engine has its own copy, and weights only pass through this one. So none need stay in memory."""
+    with generators_untouched():
+        return load_whole(config, torch.device("cpu"), lazily=not config.model.load_in_4bit)
 
 
 def _for_engine_here(
     config: Config, model: Any, tokenizer: Any, prompts: Prompts | None, trains: bool
 ) -> Config:
     """This process starts the engine, whatever the config says of workers."""
-    config = replace(
-        _with_engine_options(config, model.config, tokenizer, prompts), mode="sync", ray=RayConfig()
-    )
+    config = _with_engine_options(config, model.config, tokenizer, prompts)
+    config = replace(config, mode="sync", workers=WorkersConfig(), ray=RayConfig())
     is_the_configs = model.name_or_path == model_source(config)
     return gpu_plan(config, model=None if is_the_configs else model, trains=trains).config
 
@@ -99,11 +105,7 @@ def _with_engine_options(
 
 def _policy_beside(config: Config, model: nn.Module, tokenizer: Any) -> BasePolicy:
     if is_sharded(model) and config.rollout.backend == "vllm":
-        # Weights only pass through this model on their way to the servers, so none need stay in memory.
-        with generators_untouched():
-            on_disk = load_whole(config, torch.device("cpu"), lazily=True)
-        keep_on_disk(on_disk.state_dict(keep_vars=True).values())
-        return _policy_on(config, on_disk, tokenizer)
+        return _policy_on(config, _left_on_disk(config), tokenizer)
     if is_sharded(model):
         return load_policy(config)
     if config.rollout.device is not None:

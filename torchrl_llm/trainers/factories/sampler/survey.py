@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,12 +24,11 @@ def gpu_plan(config: Config, ranks: int | None = None, model: Any = None, trains
         trains: False if the model only samples.
     """
     machine = this_machine(config, ranks)
-    if not machine.memory and not config.ray.gpus:
-        return GpuPlan(config)
-    try:
-        needs = needs_of(config, machine.ranks, model, trains)
-    except Exception:  # A script may bring a model of its own. If the config's is at fault, loading says so.
-        needs = Needs(0, 0, 0, 0, 0)
+    needs = Needs(0, 0, 0, 0, 0)
+    if machine.memory or config.ray.gpus:
+        # A script may bring a model of its own. If the config's is at fault, loading it will say so.
+        with suppress(Exception):
+            needs = needs_of(config, machine.ranks, model, trains)
     return plan_gpus(config, machine, needs)
 
 
