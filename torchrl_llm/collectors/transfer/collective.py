@@ -156,8 +156,9 @@ class _Peer:
         return index
 
     def send(self, content: Tensor) -> None:
-        if content.is_cuda:
+        if content.is_cuda:  # On a shared stream, a worker that hangs would hold up the others' transfers.
             torch.cuda.set_device(content.device)
+            torch.cuda.set_stream(torch.cuda.Stream(content.device))
         if self._group is None:
             self._group = self.channel.join(0, self._timeout)
         self._group.broadcast(content, 0).wait()
