@@ -13,8 +13,8 @@ from contextlib import nullcontext
 
 import torch
 from _peer import MODEL
-from tensordict import TensorDict, lazy_stack
 from hybrid_step import LAYERS, SHAPES
+from tensordict import TensorDict, lazy_stack
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import torchrl_llm as llm
@@ -34,7 +34,10 @@ def ids(rng: random.Random, count: int) -> list[int]:
 
 
 def sample(policy: ForcedLengths, contexts: list[list[int]], lengths: list[int]) -> tuple[list, Usage]:
-    rows = [TensorDict(tokens={"prompt": torch.tensor(c)}, length=n) for c, n in zip(contexts, lengths, strict=True)]
+    rows = [
+        TensorDict(tokens={"prompt": torch.tensor(c)}, length=n)
+        for c, n in zip(contexts, lengths, strict=True)
+    ]
     with policy.session() as session:
         batch = policy(lazy_stack(rows))
     return [row["tokens", "response"].tolist() for row in batch], session.usage
@@ -73,13 +76,17 @@ def compare(title: str, sides: dict[str, Callable[[], Usage]]) -> None:
 
 def load(model: torch.nn.Module, rows: int) -> ForcedLengths:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    policy = ForcedLengths(model, tokenizer, max_new_tokens=256, ignore_eos=True, micro_batch_size=rows, seed=0)
+    policy = ForcedLengths(
+        model, tokenizer, max_new_tokens=256, ignore_eos=True, micro_batch_size=rows, seed=0
+    )
     sample(policy, [[500, 501]], [2])
     return policy
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    ).parse_args()
     rng = random.Random(0)
     policy = load(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), 16)
     contexts = [prompt for prompt in [ids(rng, 64) for _ in range(8)] for _ in range(8)]
@@ -95,7 +102,9 @@ def main() -> None:
         "4 episodes of 20 turns, 128 + 20 x (4 + 8) tokens",
         {"each turn whole": lambda: turns(policy, False), "kept": lambda: turns(policy, True)},
     )
-    policy = load(AutoModelForCausalLM.from_config(AutoConfig.for_model("lfm2", layer_types=LAYERS, **SHAPES)), 16)
+    policy = load(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model("lfm2", layer_types=LAYERS, **SHAPES)), 16
+    )
     contexts = [prompt for prompt in [ids(rng, 64) for _ in range(4)] for _ in range(4)]
     compare(
         "A random hybrid with the shapes of LFM2-350M, 4 x 4 rows of 64 + 24 tokens",

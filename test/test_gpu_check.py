@@ -47,7 +47,7 @@ def test_a_rehearsal_passes_every_part(tmp_path):
     result = gpu_check(tmp_path, "--rehearse")
     assert result.returncode == 0, result.stdout + result.stderr
     rows = table(tmp_path)
-    assert {row[2] for row in rows} == {"ok"} and len({row[0] for row in rows}) == 8
+    assert {row[2] for row in rows} == {"ok"} and len({row[0] for row in rows}) == 9
     assert "A rehearsal" in result.stdout and f"torch {torch.__version__}" in result.stdout
     kernel_of = {row[1]: row[4] for row in rows}
     assert (kernel_of["Sinks"], kernel_of["A soft cap"]) == (kernels.CpuFlash.name, kernels.Kernel.name)

@@ -5,6 +5,7 @@ PARTS = {
     "attention-bf16": ("attention", "bf16"),
     "models-fp32": ("exactness", "fp32"),
     "models-bf16": ("exactness", "bf16"),
+    "decoding": ("decoding",),
     "out-of-memory": ("recovery",),
     "long-rows": ("lengths",),
     "step-0.5b": ("beside_trl", "0.5B"),

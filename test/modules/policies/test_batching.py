@@ -1,8 +1,10 @@
 """Requests that join a running batch, keys that are kept between turns, and weights that change meanwhile."""
 
 import copy
+import gc
 import itertools
 import threading
+import weakref
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from multi_turn import make_env
 
 from torchrl_llm import SyncLLMCollector, TransformersPolicy, use_mixed_precision
 from torchrl_llm.modules.decoding import paged
+from torchrl_llm.modules.decoding.pool import PagePool
 from torchrl_llm.modules.model.casting import autocast_weights
 from torchrl_llm.modules.policies import batching
 
@@ -138,6 +141,24 @@ def test_after_an_update_running_rows_go_on_and_new_ones_reuse_nothing(name, tok
     for one in (late, *finish(backend, [last])):
         right = plain_log_probs(newer, row(one.context, one.tokens))
         assert one.log_probs == pytest.approx(right.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_the_cache_is_freed_when_a_call_ends_without_the_garbage_collector(name, tokenizer, monkeypatch):
+    policy, held, write = fixed_length(tiny_model(name), tokenizer), [], PagePool.write
+    policy(row([3]))
+
+    def noting(*arguments):
+        held.extend(map(weakref.ref, layer := write(*arguments)))
+        return layer
+
+    monkeypatch.setattr(PagePool, "write", noting)
+    gc.disable()
+    try:
+        policy(stack([row([3, 4])] * 2))
+        assert held and not any(one() is not None for one in held)
+    finally:
+        gc.enable()
 
 
 def test_a_cancelled_request_frees_its_place(model, tokenizer):

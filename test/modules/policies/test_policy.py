@@ -16,7 +16,7 @@ from helpers import (
 from policy_contract import PolicyContract, contract_model
 from scipy.stats import chisquare
 from tensordict import TensorDict
-from transformers import GenerationConfig
+from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from torchrl_llm import TransformersPolicy, compute_log_probs
 from torchrl_llm.modules.decoding.paged import PagedDecoder
@@ -139,6 +139,47 @@ def test_the_search_equals_one_over_the_whole_distribution(vocabulary):
     uniforms = torch.rand(500, 1, generator=generator, dtype=torch.float64)
     expected = torch.searchsorted(logits.double().softmax(-1).cumsum(-1), uniforms, right=True)
     assert choose(logits, uniforms.flatten().tolist()) == expected.flatten().tolist()
+
+
+def test_each_row_of_a_batch_is_truncated_as_transformers_would():
+    kinds = [
+        (0.7, 20, 0.8),
+        (1.0, 3, 1.0),
+        (1.3, None, 0.9),
+        (1.0, None, 1.0),
+        (0.5, 5000, 0.01),
+        (1.0, 900, 1.0),
+    ]
+    distributions = [Distribution(*kind, records=kind[1] is not None) for kind in kinds] * 20
+    logits = 2 * torch.randn(len(distributions), 1000, generator=torch.Generator().manual_seed(0))
+    logits[:, 700:] = -torch.inf
+    uniforms = np.random.default_rng(0).random((len(logits), 1))
+    _, drawn = Draws(distributions, uniforms, logits.device)(logits)
+    for scores, one, uniform, (token, log_prob, kept) in zip(
+        logits.double(), distributions, uniforms, drawn, strict=True
+    ):
+        scores = TopKLogitsWarper(one.top_k or 1000)(None, scores[None] / one.temperature)
+        expected = TopPLogitsWarper(one.top_p)(None, scores)[0].log_softmax(-1)
+        assert token == torch.searchsorted(expected.exp().cumsum(0), uniform[0], right=True)
+        assert log_prob == pytest.approx(float(expected[token]), abs=1e-5)
+        assert (
+            kept is None
+            if one.top_k is None
+            else sorted(kept) == expected.isfinite().nonzero()[:, 0].tolist()
+        )
+
+
+def test_top_p_alone_announces_its_cap_which_evaluation_goes_without(tokenizer):
+    model = tiny_model(vocab_size=2000, initializer_range=0.001)
+    with pytest.warns(UserWarning, match="top_p=0.9 comes with top_k=512"):
+        policy = TransformersPolicy(model, tokenizer, max_new_tokens=2, top_p=0.9, ignore_eos=True, seed=0)
+    capped = policy(row(SHORT))
+    assert (capped["top_k"], capped["kept", "counts"].tolist()) == (512, [461, 461])
+    assert capped["log_probs", "response"].neg().exp().tolist() == pytest.approx([461] * 2, rel=0.05)
+    whole = policy.variant(temperature=1, top_p=0.9, for_training=False)(capped)
+    assert "kept" not in whole
+    assert whole["log_probs", "response"].neg().exp().tolist() == pytest.approx([1800] * 2, rel=0.05)
+    assert "top_p" not in policy.variant(temperature=1)(whole)
 
 
 def test_greedy_sampling_equals_generate(model, tokenizer):

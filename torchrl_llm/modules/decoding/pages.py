@@ -95,7 +95,7 @@ class PageTree:
 
     def take_unrun(self, context: tuple[int, ...], length: int) -> bool:
         """Whether the token after the first `length` ended a response. Each is reported once."""
-        token = length, *context[length : length + 1]
+        token = length, context[length] if length < len(context) else -1
         found = [page.unrun for page, end in self.matches(context) if end == length and token in page.unrun]
         for unrun in found:
             unrun.remove(token)
