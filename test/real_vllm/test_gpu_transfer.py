@@ -8,6 +8,7 @@ import torch
 from helpers import assert_sampler_is_exact, tiny_model
 from multi_turn import make_env
 from policy_contract import LONG, contract_model, sample
+from runs import finish, start, step_lines
 from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
 
@@ -112,3 +113,18 @@ def test_a_workers_engine_gets_the_weights_through_a_model_that_holds_none(trans
         assert_sampler_is_exact(second, collector.next())
         collector.update_policy_weights_(first)
         assert_sampler_is_exact(first, collector.next())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "changes",
+    [
+        "vllm.servers=1",
+        "mode=async max_staleness=0 workers.transfer=gloo",
+        "mode=async max_staleness=0 lora.enabled=true",
+    ],
+)
+def test_two_ranks_gather_what_the_engine_reads(changes, arguments, tmp_path):
+    engine = "rollout.backend=vllm vllm.options.kv_cache_memory_bytes=134217728"
+    finish(start("train", *arguments(f"{engine} train.lr=1e-2 {changes}"), ranks=2))
+    assert [line["log_prob_gap"] < 1e-4 for line in step_lines(tmp_path / "run")] == [True] * 3
