@@ -8,14 +8,16 @@ what it need. As all episodes wait alike, each is a slowest one. The unit is set
 
 The model samples every turn to its token limit. An untrained one writes no calls, so a parser makes one of
 each response. The target is that the free rollout takes at most 1.2 times the longer of two bounds: the same
-rollout with instant tools, and its slowest episode alone. That is hardest where the two are alike, since the
-model's work and the waits must then overlap almost wholly.
+rollout with instant tools, and its slowest episode alone. With a share of 0.5 the first is the longer, and
+with 4 the second. In both, lockstep takes about twice that bound. Near a share of 1 no schedule meets the
+target: the last episode's waits begin only when all first turns are done, a quarter of the model's work.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -128,11 +130,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--real", action="store_true", help=f"use {MODEL}, and not a tiny random model")
     parser.add_argument("--modes", nargs="+", choices=["sync", "async"], default=["sync", "async"])
-    parser.add_argument("--share", nargs="+", type=float, default=[1.0, 4.0])
-    parser.add_argument("--tokens", type=int, default=16, help="in each turn")
+    parser.add_argument("--share", nargs="+", type=float, default=[0.5, 4.0])
+    parser.add_argument("--tokens", type=int, default=8, help="in each turn")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "the episodes of a group wait for each other")
     if options.real:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     else:

@@ -158,25 +158,36 @@ def test_a_slow_episode_holds_up_nobody_until_the_bound_where_it_is_waited_for(m
     assert collector.stats()["dropped_rows"] == 0
 
 
-def test_new_weights_arrive_in_the_middle_of_a_long_generation(make, model, tokenizer):
-    policy = TransformersPolicy(model, tokenizer, max_new_tokens=1500, ignore_eos=True)
+def test_new_weights_arrive_in_the_middle_of_a_long_generation(make, model, tokenizer, tmp_path):
+    class Pausing(TransformersPolicy):
+        def _backend(self, version, wake):
+            backend = super()._backend(version, wake)
+
+            def pause(module, inputs):
+                if module.weight.any() and backend._running and backend._running[0].tokens:
+                    (tmp_path / "begun").touch()
+                    wake.wait(180)  # Until the new weights are queued.
+
+            self.model.model.norm.register_forward_pre_hook(pause)
+            return backend
+
     collector = make(
         numbered_env(tokenizer, prompts_per_batch=1),
-        policy,
+        Pausing(model, tokenizer, max_new_tokens=40, ignore_eos=True),
         total_batches=1,
         replay_buffer=(buffer := ReplayBuffer(storage=LazyStackStorage(9))),
     )
     reports = computing_reports(collector)
     collector.start()
-    wait_until(lambda: len(reports) > 0)
-    time.sleep(0.05)
+    wait_until(lambda: reports and (tmp_path / "begun").exists())
     with torch.no_grad():
         model.model.norm.weight.zero_()  # From then on, all tokens are equally likely.
     collector.update_policy_weights_()
     collector.wait()
     is_new = (buffer[0]["log_probs", "response"] + torch.tensor(260.0).log()).abs() < 1e-5
     switch = int(is_new.int().argmax())
-    assert 0 < switch < 1500 and is_new[switch:].all()
+    assert 0 < switch < 40 and is_new[switch:].all()
+    assert buffer[0]["policy_versions", "response"].tolist() == is_new.tolist()
     assert buffer[0]["policy_version"] == 0
 
 
@@ -269,6 +280,17 @@ def test_a_policy_that_raises_stops_the_run_with_its_traceback_and_never_ends_th
         collector.next()
     with pytest.raises(RuntimeError, match="the cause"):
         collector.next()
+
+
+def test_a_failure_of_the_model_is_the_workers_and_not_a_prompts(make, model, tokenizer):
+    class Broken(TransformersPolicy):
+        def _backend(self, version, wake):
+            raise MemoryError("the cause")
+
+    collector = make(make_env(tokenizer, turns=3), Broken(model, tokenizer, max_new_tokens=2), max_restarts=0)
+    with pytest.raises(RuntimeError, match=r"(?s)after 0 restarts.*the cause.*in _backend"):
+        collector.next()
+    assert collector.stats()["failed_groups"] == 0
 
 
 def test_a_worker_that_cannot_start_or_take_the_weights_is_not_tried_again(make, tokenizer):

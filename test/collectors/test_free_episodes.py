@@ -368,7 +368,7 @@ def test_a_failure_is_raised_and_the_next_batch_is_whole(model, tokenizer, where
 
 
 @pytest.mark.usefixtures("no_threads_left")
-@pytest.mark.parametrize("where", ["transform", "interaction"])
+@pytest.mark.parametrize("where", ["transform", "interaction", "tool"])
 def test_ctrl_c_ends_steps_that_never_would(model, tokenizer, where):
     def interrupt(*_):
         if barrier.wait(PATIENCE) == 0:
@@ -381,10 +381,19 @@ def test_ctrl_c_ends_steps_that_never_would(model, tokenizer, where):
     class Game:
         reset, step = lambda *_: None, interrupt
 
-    barrier = threading.Barrier(6)
-    env = env_with(tokenizer, Stuck() if where == "transform" else Interaction(Game, timeout=None))
+    def parser(response):
+        return [{"name": "stuck", "arguments": {}}]
+
+    def answer(batch):
+        return batch.set(("tokens", "response"), torch.full((len(batch), 1), 5))
+
+    barrier, tools = threading.Barrier(6), Tools({"stuck": interrupt}, parser=parser, timeout=9999)
+    env = env_with(
+        tokenizer,
+        {"transform": Stuck(), "interaction": Interaction(Game, timeout=None), "tool": tools}[where],
+    )
     with pytest.raises(KeyboardInterrupt):
-        SyncLLMCollector(env, sampler(model, tokenizer), lockstep=False).next()
+        SyncLLMCollector(env, answer if where == "tool" else sampler(model, tokenizer), lockstep=False).next()
 
 
 @pytest.mark.usefixtures("no_threads_left")

@@ -12,8 +12,10 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from ..utils.background import error_by
 
 T = TypeVar("T")
 
@@ -24,9 +26,6 @@ between_steps: contextvars.ContextVar[Callable[[Callable[[], Any]], Any] | None]
 
 in_threads = contextvars.ContextVar("in_threads", default=False)
 """Whether the steps of an episode may each come from another thread."""
-
-# A thread can be interrupted only between two waits.
-_WAIT_SECONDS = 0.25
 
 
 class Interrupted(BaseException):
@@ -63,11 +62,11 @@ class Threads:
 
     def call(self, call: Callable[[], T], timeout: float | None) -> T:
         """Return a call's result, or raise a TimeoutError. A late call is interrupted, and left behind."""
-        future, deadline = self.submit(call), time.monotonic() + (timeout or math.inf)
+        future = self.submit(call)
         try:
-            while not wait([future], min(_WAIT_SECONDS, deadline - time.monotonic())).done:
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(f"no result within the timeout of {timeout:g} s")
+            error_by(future, time.monotonic() + (timeout or math.inf))
+        except TimeoutError:
+            raise TimeoutError(f"no result within the timeout of {timeout:g} s") from None
         finally:
             if not future.done():
                 self.interrupt()

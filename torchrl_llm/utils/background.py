@@ -10,11 +10,13 @@ where a loop is already running, as in a notebook, and it closes the loop that a
 import asyncio
 import functools
 import inspect
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -22,6 +24,8 @@ from .functions import FileFunction
 
 _AT_ONCE = 64
 _RESPONSIVE_SECONDS = 1.0
+# A thread other than the main one can be interrupted only between two waits.
+_WAIT_SECONDS = 0.25
 
 
 def is_async(function: Any) -> bool:
@@ -70,19 +74,25 @@ def _start(call: functools.partial) -> Future:
     return future
 
 
+def error_by(future: Future, deadline: float) -> BaseException | None:
+    """Wait for the future's exception, or None. Raise a TimeoutError at this `time.monotonic`."""
+    while (left := deadline - time.monotonic()) > _WAIT_SECONDS:
+        with suppress(TimeoutError):
+            return future.exception(_WAIT_SECONDS)
+    return future.exception(max(0, left))
+
+
 def run_together(
     calls: Iterable[functools.partial], timeout: float | None
 ) -> Generator[tuple[Any, BaseException | None], None, None]:
     """Each call's result or exception, in order. A late coroutine is cancelled, and a late thread left."""
     calls = iter(calls)
     while futures := {_start(call): call for call in islice(calls, _AT_ONCE)}:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:
             for future, call in futures.items():
                 try:
-                    error = future.exception(
-                        None if deadline is None else max(0, deadline - time.monotonic())
-                    )
+                    error = error_by(future, deadline)
                 except TimeoutError:
                     error = TimeoutError(f"no result within the timeout of {timeout:g} s")
                     if is_async(call.func):

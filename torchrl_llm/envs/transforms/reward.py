@@ -281,7 +281,8 @@ class KLReward(LLMTransform):
     Unlike the loss's KL term, this penalty passes through the advantage. It reads a row's tokens and
     `("log_probs", "response")`. The sum over the response is also written to
     `("next", "reward_parts", "kl")`, of shape `[1, 1]`, and is 0 for a row without log-probs. Put this
-    transform after any that adds turns.
+    transform after any that adds turns. For a row that was sampled with `top_k` or `top_p`, the reference is
+    renormalised over the tokens that the sampler kept, so the penalty is still 0 at the reference.
 
     Args:
         ref_model: the reference, or a function that loads it at first use, in the process that needs it.
