@@ -1,5 +1,6 @@
 """Routing and retries, against stand-in servers on loopback. test/real_vllm has the real engine."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -45,7 +46,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         for chunk in server.chunks(self, body):
-            self.wfile.write(f"data: {chunk if chunk == '[DONE]' else json.dumps(chunk)}\n\n".encode())
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(f"data: {chunk if chunk == '[DONE]' else json.dumps(chunk)}\n\n".encode())
 
     def wait_for_the_client_to_leave(self):
         assert select.select([self.connection], [], [], 30)[0]
@@ -149,6 +151,9 @@ def test_nothing_of_a_stream_that_broke_off_stays_in_the_response(policy, server
     servers[0].chunks = lambda handler, body: next(streams)
     assert policy(row([5]))["tokens", "response"].tolist() == [3, 4]
     assert [body["prompt"] for body in bodies_seen(servers[0])] == [[5]] * 3
+    streams, servers[0].label = iter([[], [choice([3, 4]), "[DONE]"]]), "default"
+    with pytest.raises(RuntimeError, match="no longer has our weights: it was restarted"):
+        policy(row([5]))
 
 
 def test_a_response_is_cut_and_aborted_at_our_stop_and_one_that_ends_early_is_refused(

@@ -59,7 +59,8 @@ def pause_before(attempt: int) -> float:
 def _new_session(timeout: float | None) -> aiohttp.ClientSession:
     key = os.environ.get("VLLM_API_KEY")
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        # vLLM closes an idle connection after 5 s, which would fail a request that is just reusing it.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(total=timeout),
         headers={"Authorization": f"Bearer {key}"} if key else None,
     )

@@ -18,7 +18,7 @@ from .engine import Engine, has_separate_adapter
 from .local import VLLMEngine
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
-_BYTES_A_LOG_PROB, _MUCH_FOR_A_RESPONSE = 90, 1 << 25
+_BYTES_A_LOG_PROB, _MUCH_FOR_A_RESPONSE = 115, 1 << 25
 
 
 class VLLMPolicy(BasePolicy):

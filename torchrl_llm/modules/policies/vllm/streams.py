@@ -170,6 +170,8 @@ class ServerBackend(VLLMBackend):
             if (flight := self._sent.get(name)) is None:
                 continue
             if event is None:
+                if flight.failures:  # The server may have been restarted, with other weights.
+                    self._engine._check_labels()
                 self._end(flight)
             elif isinstance(event, Failure):
                 self._fail(flight, event)
