@@ -80,6 +80,11 @@ def test_an_update_computes_no_token_twice(base_policy, computed, monkeypatch, r
     policy, models = base_policy.variant(temperature=1), {}
     policy._stop = replace(policy._stop, tokens=frozenset())
 
+    backends, make = [], policy.engine._backend
+    monkeypatch.setattr(
+        policy.engine, "_backend", lambda *given: backends.append(make(*given)) or backends[-1]
+    )
+
     def update(seed):
         policy.update_weights(model := contract_model(seed))
         models[policy.version] = model
@@ -89,6 +94,7 @@ def test_an_update_computes_no_token_twice(base_policy, computed, monkeypatch, r
         future = in_flight(session, policy, LONG, 100)
         for seed in (1, 2, 3):
             policy.rest()
+            session.call(backends[0]._poll)  # If it runs ahead, this step's token is still to come.
             update(seed)
             session.wait(session.add([one := row([seed])], policy._with_limit(seed)._requests([one])))
         (straddling,) = session.wait([future])
