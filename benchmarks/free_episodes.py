@@ -1,19 +1,22 @@
 """How long a rollout takes when its tools wait unevenly, in lockstep and with free episodes.
 
 There are 64 episodes, in 8 groups of 8. Each has four turns, and calls a tool after each of the first three.
-One of an episode's calls waits 4 units, and the other two wait 1. Which is the long one goes round with the
-episode. So every episode waits 6 units, while lockstep waits for a long call at every turn: 12 units, twice
-what it need. As all episodes wait alike, each is a slowest one. The unit is set so that those 6 units are
-`--share` times the rollout with instant tools.
-
 The model samples every turn to its token limit. An untrained one writes no calls, so a parser makes one of
 each response. The target is that the free rollout takes at most 1.2 times the longer of two bounds: the same
-rollout with instant tools, and its slowest episode alone. With a share of 0.5 the first is the longer, and
-with 4 the second. In both, lockstep takes about twice that bound. Near a share of 1 no schedule meets the
-target: the last episode's waits begin only when all first turns are done, a quarter of the model's work.
+rollout with instant tools, and its slowest episode alone.
+
+Waits are set from the time W of the rollout with instant tools, so that lockstep takes about twice the bound:
+
+- `slow`: one of each episode's calls waits 8/3 W, and the two others 2/3 W. Which is the long one goes round
+  with the episode. So an episode waits 4 W in all, and lockstep 8 W.
+- `stragglers`: at each turn, another episode of each group waits W/3, and the seven others W/48. Lockstep
+  adds W to the model's work.
+- `quick`: as `slow`, but with W/3 and W/12. Lockstep adds W here too. This is the hardest, since responses of
+  one length end together, and the model then has nothing to do until the first tool returns.
 """
 
 import argparse
+import json
 import statistics
 import tempfile
 import time
@@ -29,8 +32,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import torchrl_llm as llm
 
 GROUPS, GROUP_SIZE, TURNS = 8, 8, 4
-LONG, SHORT = 4, 1
-UNITS = LONG + SHORT * (TURNS - 2)
+# The long and the short wait as shares of W, and among how many episodes one has the long wait at a turn.
+CASES = {"slow": (8 / 3, 2 / 3, 3), "stragglers": (1 / 3, 1 / 48, 8), "quick": (1 / 3, 1 / 12, 3)}
+INSTANT = 0, 0, 1
 
 
 def wait(seconds: float) -> str:
@@ -49,18 +53,18 @@ def parse(response: str) -> list[dict]:
 
 
 class AsksToWait(Transform):
-    """Ends the text of each response but the last with its episode's wait. The unit is read from a file."""
+    """Ends the text of each response but the last with its episode's wait. A file says what the waits are."""
 
-    def __init__(self, unit: Path, independent_episodes: bool) -> None:
+    def __init__(self, file: Path, independent_episodes: bool) -> None:
         super().__init__()
-        self.unit, self.independent_episodes = unit, independent_episodes
+        self.file, self.independent_episodes = file, independent_episodes
 
     def _step(self, tensordict, next_tensordict):
-        unit = float(self.unit.read_text())
+        long, short, period = json.loads(self.file.read_text())
         for row, result in zip(tensordict.unbind(0), next_tensordict.unbind(0), strict=True):
             if (turn := int(row["turn"])) < TURNS - 1:
-                units = LONG if int(row["episode_id"]) % (TURNS - 1) == turn else SHORT
-                result["messages"][-1]["content"] += f" wait={units * unit}"
+                seconds = long if int(row["episode_id"]) % period == turn else short
+                result["messages"][-1]["content"] += f" wait={seconds}"
         return next_tensordict
 
     def _inv_call(self, tensordict):
@@ -73,12 +77,12 @@ async def no_reward() -> float:
     return 0.0
 
 
-def make_collector(mode: str, policy, tokenizer, unit: Path, lockstep: bool, is_alone: bool = False):
+def make_collector(mode: str, policy, tokenizer, file: Path, lockstep: bool, is_alone: bool = False):
     """A worker plays a group in lockstep if a transform does not say that its episodes are independent."""
     prompts = [f"What is {index} times {index + 7}?" for index in range(GROUPS)]
     sizes = {} if is_alone else {"group_size": GROUP_SIZE, "prompts_per_batch": GROUPS}
     transforms = (
-        AsksToWait(unit, not lockstep),
+        AsksToWait(file, not lockstep),
         llm.Tools(wait, parser=parse, timeout=600),
         llm.Reward(no_reward),
     )
@@ -88,9 +92,9 @@ def make_collector(mode: str, policy, tokenizer, unit: Path, lockstep: bool, is_
     return llm.AsyncLLMCollector(env, policy, max_staleness=0)
 
 
-def seconds_a_rollout(collector, unit: Path, seconds: float, rounds: int) -> float:
+def seconds_a_rollout(collector, file: Path, waits: tuple, rounds: int) -> float:
     """Each rollout has new weights, so that none finds its prompts in the cache."""
-    unit.write_text(str(seconds))
+    file.write_text(json.dumps(waits))
     times = []
     for _ in range(rounds):
         began = time.perf_counter()
@@ -102,26 +106,30 @@ def seconds_a_rollout(collector, unit: Path, seconds: float, rounds: int) -> flo
     return statistics.median(times)
 
 
-def compare(mode: str, policy, tokenizer, unit: Path, shares: list[float], rounds: int) -> None:
+def compare(mode: str, policy, tokenizer, file: Path, cases: list[str], rounds: int) -> None:
     with ExitStack() as stack:
         free, lockstep, alone = (
-            stack.enter_context(make_collector(mode, policy, tokenizer, unit, *kind))
+            stack.enter_context(make_collector(mode, policy, tokenizer, file, *kind))
             for kind in ([False], [True], [False, True])
         )
         for collector in (alone, *[free, lockstep] * (mode == "async")):
-            seconds_a_rollout(collector, unit, 0, 1)
-        instant, in_step = (seconds_a_rollout(one, unit, 0, rounds) for one in (free, lockstep))
+            seconds_a_rollout(collector, file, INSTANT, 1)
+        instant, in_step = (seconds_a_rollout(one, file, INSTANT, rounds) for one in (free, lockstep))
         print(f"{mode}, instant tools: free {instant:.2f} s, lockstep {in_step:.2f} s", flush=True)
-        for share in shares:
-            seconds = share * instant / UNITS
-            freed, waited, slowest = (
-                seconds_a_rollout(one, unit, seconds, rounds) for one in (free, lockstep, alone)
+        for case in cases:
+            long, short, period = CASES[case]
+            long, short = long * instant, short * instant
+            freed, waited = (
+                seconds_a_rollout(one, file, (long, short, period), rounds) for one in (free, lockstep)
             )
+            slowest = seconds_a_rollout(
+                alone, file, (long, short, TURNS - 1), rounds
+            )  # It has one long wait.
             print(
-                f"{mode}, waits {SHORT * seconds:.2f} and {LONG * seconds:.2f} s: lockstep {waited:.2f} s, "
+                f"{case}, waits of {long:.2f} and {short:.2f} s: lockstep {waited:.2f} s, "
                 f"free {freed:.2f} s, slowest alone {slowest:.2f} s. "
                 f"Free is {freed / max(instant, slowest):.2f}x the longer bound (target 1.2), "
-                f"and lockstep {waited / freed:.2f}x free",
+                f"and lockstep {waited / max(instant, slowest):.2f}x",
                 flush=True,
             )
 
@@ -129,8 +137,8 @@ def compare(mode: str, policy, tokenizer, unit: Path, shares: list[float], round
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--real", action="store_true", help=f"use {MODEL}, and not a tiny random model")
-    parser.add_argument("--modes", nargs="+", choices=["sync", "async"], default=["sync", "async"])
-    parser.add_argument("--share", nargs="+", type=float, default=[0.5, 4.0])
+    parser.add_argument("--mode", choices=["sync", "async"], default="sync")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--tokens", type=int, default=8, help="in each turn")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
@@ -145,8 +153,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     policy = llm.TransformersPolicy(model, tokenizer, max_new_tokens=options.tokens, ignore_eos=True, seed=0)
     with tempfile.TemporaryDirectory() as folder:
-        for mode in options.modes:
-            compare(mode, policy, tokenizer, Path(folder, "unit"), options.share, options.rounds)
+        compare(options.mode, policy, tokenizer, Path(folder, "waits"), options.cases, options.rounds)
 
 
 if __name__ == "__main__":
