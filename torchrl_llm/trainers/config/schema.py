@@ -91,7 +91,7 @@ class ScoringConfig:
 
 @dataclass
 class RolloutConfig:
-    """Sampling. See docs/parts.md."""
+    """Sampling. See docs/sampling.md."""
 
     backend: str = "transformers"
     """What samples the responses: `transformers` or `vllm`."""
