@@ -11,8 +11,11 @@ Waits are set from the time W of the rollout with instant tools, so that lockste
   with the episode. So an episode waits 4 W in all, and lockstep 8 W.
 - `stragglers`: at each turn, another episode of each group waits W/3, and the seven others W/48. Lockstep
   adds W to the model's work.
-- `quick`: as `slow`, but with W/3 and W/12. Lockstep adds W here too. This is the hardest, since responses of
+- `quick`: as `slow`, but with W/3 and W/12. Lockstep adds W here too. Responses of
   one length end together, and the model then has nothing to do until the first tool returns.
+- `level`: as `slow`, but with 2/3 W and W/6. Here the two bounds are equal, and lockstep takes three times as
+  long. No schedule reaches the bound, since all first turns have to be sampled before the last wait can
+  begin.
 """
 
 import argparse
@@ -34,6 +37,7 @@ import torchrl_llm as llm
 GROUPS, GROUP_SIZE, TURNS = 8, 8, 4
 # The long and the short wait as shares of W, and among how many episodes one has the long wait at a turn.
 CASES = {"slow": (8 / 3, 2 / 3, 3), "stragglers": (1 / 3, 1 / 48, 8), "quick": (1 / 3, 1 / 12, 3)}
+CASES["level"] = 2 / 3, 1 / 6, 3
 INSTANT = 0, 0, 1
 
 

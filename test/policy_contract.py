@@ -48,7 +48,7 @@ def in_flight(session, policy, prompt, length):
     rows = [row(prompt), row(SHORT)]
     limits = zip(rows, (length, 40), strict=True)
     requests = [policy._with_limit(limit)._requests([one])[0] for one, limit in limits]
-    future, short = session.add(rows, requests, with_versions=True)
+    future, short = session._add(rows, requests, with_versions=True)
     session.wait([short])
     return future
 
@@ -133,7 +133,7 @@ class PolicyContract:
         rows = [row(SHORT), row(SHORT)]
         requests = policy._requests(rows[:1]) + policy.variant(temperature=0)._requests(rows[1:])
         with policy.session() as session:
-            truncated, greedy = session.wait(session.add(rows, requests))
+            truncated, greedy = session.wait(session._add(rows, requests))
         assert responses([greedy]) == responses(sample(make(temperature=0), [SHORT]))
         assert_sampler_is_exact(policy.model, stack([greedy]))
         assert max(map(len, kept_sets(truncated))) <= 3

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .envs.transforms.tools import calculator as calculator
     from .modules.log_probs import compute_log_probs as compute_log_probs
     from .modules.model.patching import use_mixed_precision as use_mixed_precision
+    from .modules.policies.session import Session as Session
     from .modules.policies.transformers import TransformersPolicy as TransformersPolicy
     from .modules.policies.vllm.local import VLLMEngine as VLLMEngine
     from .modules.policies.vllm.policy import VLLMPolicy as VLLMPolicy
@@ -60,6 +61,7 @@ _MODULES = {
     "Reward": "envs.transforms.reward",
     "SSRReplayBuffer": "data.replay",
     "SSRSampler": "data.replay",
+    "Session": "modules.policies.session",
     "ShuffledOrder": "envs.prompt_order",
     "SyncLLMCollector": "collectors.sync",
     "Task": "tasks.task",

@@ -96,7 +96,7 @@ def test_an_update_computes_no_token_twice(base_policy, computed, monkeypatch, r
             policy.rest()
             session.call(backends[0]._poll)  # If it runs ahead, this step's token is still to come.
             update(seed)
-            session.wait(session.add([one := row([seed])], policy._with_limit(seed)._requests([one])))
+            session.wait(session._add([one := row([seed])], policy._with_limit(seed)._requests([one])))
         (straddling,) = session.wait([future])
     assert straddling["policy_versions", "response"].unique_consecutive().tolist() == list(models)
     expected = log_probs_by_version(models, straddling)
@@ -111,7 +111,7 @@ def test_a_request_that_waits_in_the_engine_at_an_update_is_a_new_one(base_polic
     base_policy.update_weights(contract_model())
     rows = [row(LONG), row(LONG)]
     with base_policy.session() as session:
-        first, second = session.add(rows, base_policy._requests(rows))
+        first, second = session._add(rows, base_policy._requests(rows))
         session.wait([first])
         assert scheduler.get_request_counts() == (0, 1)
         base_policy.update_weights(newer := contract_model(seed=1))

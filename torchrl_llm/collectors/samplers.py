@@ -84,7 +84,7 @@ class RequestSampler(Sampler):
         requests = self._make_requests(rows)
         self._requests += requests
         # Only a shared model gets new weights in the middle of a response.
-        return self._session.add(rows, requests, with_versions=self.is_shared)
+        return self._session._add(rows, requests, with_versions=self.is_shared)
 
 
 class CallSampler(Sampler):

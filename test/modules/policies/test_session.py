@@ -150,7 +150,7 @@ def test_no_cached_key_serves_a_row_after_an_update(policy, model):
 def test_closing_cancels_what_is_open_and_frees_those_who_wait(policy, backends):
     with ThreadPoolExecutor(1) as pool:
         with policy.session() as session:
-            futures = session.add([given := row([3])], policy._requests([given]))
+            futures = session._add([given := row([3])], policy._requests([given]))
             waiting = pool.submit(session.wait, futures)
             wait_until(lambda: backends, PATIENCE)  # The other thread drives.
             last = session.submit(row([4]))

@@ -132,7 +132,7 @@ class BasePolicy(TensorDictModuleBase):
     def _update(self, load: Callable[[], None], version: int) -> None:
         """Have `load` replace the weights, between two steps of any requests that are in flight."""
         with self.session() as session:
-            session.update(load, version)
+            session._update(load, version)
         self.version = version
 
     def weight_updater(self) -> Any:
@@ -204,7 +204,7 @@ class BasePolicy(TensorDictModuleBase):
         rows = rows_of(batch)
         requests = self._requests(rows)
         with self.session() as session:
-            session.wait(session.add(rows, requests))
+            session.wait(session._add(rows, requests))
         if batch.ndim == 0 or not rows or (batch.ndim == 1 and isinstance(batch, LazyStackedTensorDict)):
             return batch
         for size in reversed(batch.shape):

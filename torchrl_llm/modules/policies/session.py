@@ -39,6 +39,8 @@ class Session:
     Rows that are submitted at different times share a batch, and a row that continues an earlier one reuses
     its keys and values. Responses that are not done when the session closes are cancelled.
 
+    `policy.session()` makes one. A submitted row has the token ids `("tokens", "prompt")` or `context`.
+
     Example:
         >>> import torch
         >>> from tensordict import TensorDict
@@ -77,11 +79,11 @@ class Session:
             raise ValueError(f"submit takes one row, not a batch of the shape {list(row.shape)}")
         policy = self._policy._with_limit(max_new_tokens)
         seeds = self._policy._next_seeds(1) if seed is None else [self._policy._seed_for(f"request/{seed}")]
-        (future,) = self.add([row], policy._requests([row], seeds), with_versions=True)
+        (future,) = self._add([row], policy._requests([row], seeds), with_versions=True)
         self._driver.run_in_background()
         return future
 
-    def add(
+    def _add(
         self, rows: Sequence[TensorDictBase], requests: Sequence[Request], with_versions: bool = False
     ) -> list[Future]:
         """Queue these rows' requests, to reach the back end together. Some thread must `wait`."""
@@ -99,7 +101,7 @@ class Session:
         """Call a function while the model is not running, between two steps, and return its result."""
         return self._driver.call(function)
 
-    def update(self, load: Callable[[], None], version: int) -> None:
+    def _update(self, load: Callable[[], None], version: int) -> None:
         """Have `load` replace the weights by those of `version`. Requests in flight go on with them."""
         self._driver.update(load, version)
 
