@@ -291,6 +291,29 @@ def test_a_reference_that_is_the_samplers_model_runs_between_its_steps(model, to
     assert batch["next", "reward_parts", "kl"].abs().min() > 1e-3
 
 
+def test_a_reward_that_holds_up_the_sampler_is_pointed_out(model, tokenizer, monkeypatch):
+    monkeypatch.setattr("torchrl_llm.rewards.runner._NOTICEABLE_SECONDS", -1)
+    with pytest.warns(UserWarning, match="give its Reward a timeout"):
+        SyncLLMCollector(make_env(tokenizer), sampler(model, tokenizer), lockstep=False).next()
+
+
+def test_a_group_whose_last_episode_a_hook_ends_gets_its_reward(model, tokenizer):
+    class EndsAll(Transform):
+        def _step(self, tensordict, next_tensordict):
+            next_tensordict[0]["done"] = torch.tensor([False])
+            return next_tensordict
+
+        def _post_step_mdp_hooks(self, stepped, following):
+            for one in stepped.unbind(0):
+                one["next", "done"] = torch.tensor([True])
+            return stepped, following
+
+    env = LLMEnv(["a"], tokenizer, group_size=3)
+    env = TransformedEnv(env, Compose(EndsAll(), Reward(lambda completions: [1.0] * len(completions))))
+    batch = SyncLLMCollector(env, sampler(model, tokenizer)).next()
+    assert batch["next", "reward"].flatten().tolist()[1:] == [1, 1]
+
+
 class Centred(Transform):
     def _step(self, tensordict, next_tensordict):
         return next_tensordict.set("reward", next_tensordict["reward"] - next_tensordict["reward"].mean())

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from helpers import tiny_model
+from helpers import TokenCounter, tiny_model
 from modules.policies.test_batching import drain, fixed_length, group, stepwise
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -72,11 +72,15 @@ def test_a_step_is_one_graph_and_waits_once_also_when_rows_leave(tokenizer, simu
     assert simulated.waits.total() == 4
 
 
+def test_a_models_hooks_are_called_at_every_step(tokenizer, simulated):
+    counter = TokenCounter(model := tiny_model().cuda())
+    drain(*begun(model, tokenizer), steps=2)
+    assert counter.passes[-5:] == [64, 8, 8, 8, 8]
+
+
 def test_a_model_that_waits_for_the_host_is_not_captured(tokenizer, simulated, caplog):
     model = tiny_model()
-    model.model.norm.register_forward_hook(
-        lambda module, inputs, output: output * (1 + output.isinf().any().item())
-    )
+    model.model.norm.forward = lambda states: states * (1 + states.isinf().any().item())
     with caplog.at_level(logging.WARNING):
         begun(model, tokenizer)
     assert "without CUDA graphs" in caplog.text and not simulated.launches["graph"]

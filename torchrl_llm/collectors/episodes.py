@@ -42,6 +42,8 @@ def play(env: EnvBase, sampler: Sampler, fail_after_turns: int, lockstep: bool) 
 def _play(env: EnvBase, sampler: Sampler, fail_after_turns: int, lockstep: bool) -> list[TensorDictBase]:
     by_episode = not lockstep and _episodes_move_alone(env)
     is_split = not lockstep and env.batch_size[0] > (1 if by_episode else env.group_size)
+    if may_add_turns(env):
+        sampler.expect_turns()
     in_threads.set(is_split)
     between_steps.set(sampler.call if is_split or sampler.is_shared else None)
     with scoring_whole_groups(env) as pay:
@@ -56,7 +58,8 @@ def _play(env: EnvBase, sampler: Sampler, fail_after_turns: int, lockstep: bool)
             party = dict(enumerate(rows))
             while party:
                 answered = sampler.wait(sampler.submit(list(party.values())))
-                party = rollout.step(dict(zip(party, answered, strict=True)))
+                with sampler.between_turns():
+                    party = rollout.step(dict(zip(party, answered, strict=True)))
     return rollout.finish()
 
 
@@ -89,7 +92,7 @@ class _Rollout:
         self._members: dict[int, list[int]] = {}
         for place, group in enumerate(self._groups):
             self._members.setdefault(group, []).append(place)
-        self._running = {group: len(places) for group, places in self._members.items()}
+        self._running = {group: set(places) for group, places in self._members.items()}
         self._lock = threading.Lock()
 
     def step(self, party: Party) -> Party:
@@ -100,7 +103,9 @@ class _Rollout:
         def own(batch: TensorDictBase) -> Party:
             return {place: row for place, row in zip(places, rows_of(batch), strict=True) if place in party}
 
-        self._pay(self._record(rows := own(stepped)))
+        for place, row in (rows := own(stepped)).items():
+            self._episodes[place].append(row)
+        self._pay(self._ended_groups(rows))
         following = None
         if self._has_hook:
             hooks = self._partial.hooks if self._partial else self._env._post_step_mdp_hooks
@@ -108,6 +113,8 @@ class _Rollout:
             rows = own(stepped)
         for place, row in rows.items():
             self._episodes[place][-1] = row.exclude("_step")
+        if self._has_hook:  # It may have ended episodes.
+            self._pay(self._ended_groups(rows))
         # Without a hook, the last turn needs no `step_mdp`, which copies every row.
         if not (running := [place for place, row in rows.items() if not ends_episode(row)]):
             return {}
@@ -126,14 +133,14 @@ class _Rollout:
             batch.set("_step", torch.tensor([place in party for place in range(len(self._batch))]))
         return self._env.step(batch)
 
-    def _record(self, stepped: Party) -> Party:
-        """Add the rows to their episodes, and return the last rows of the groups that they have ended."""
+    def _ended_groups(self, stepped: Party) -> Party:
+        """The last rows of the groups that these rows have ended."""
         ended = []
         with self._lock:
             for place, row in stepped.items():
-                self._episodes[place].append(row)
-                self._running[group := self._groups[place]] -= ends_episode(row)
-                ended += [] if self._running[group] else self._members[group]
+                if ends_episode(row) and place in (running := self._running[self._groups[place]]):
+                    running.remove(place)
+                    ended += [] if running else self._members[self._groups[place]]
             return {place: self._episodes[place][-1] for place in sorted(ended)}
 
     def finish(self) -> list[TensorDictBase]:

@@ -32,8 +32,8 @@ class Sampler:
             in the thread that waits.
     """
 
-    def __init__(self, driver: Driver, is_shared: bool) -> None:
-        self._driver, self.is_shared = driver, is_shared
+    def __init__(self, driver: Driver, is_shared: bool, session: Session | None) -> None:
+        self._driver, self.is_shared, self._session = driver, is_shared, session
         self._futures: list[Future] = []
 
     @property
@@ -57,6 +57,17 @@ class Sampler:
         """Call a function while the model is not running."""
         return self._driver.post(function).result() if self.is_shared else self._driver.call(function)
 
+    def expect_turns(self) -> None:
+        """Have the keys and values of finished rows kept."""
+        if self._session is not None:
+            self._session._driver.has_turns = True
+
+    def between_turns(self) -> AbstractContextManager[None]:
+        """The context of a step of the env, during which no row is being sampled."""
+        return (
+            nullcontext() if self.is_shared or not self._session else self._session._policy._between_turns()
+        )
+
     def cancel(self) -> None:
         """Give up the rows that have no response yet."""
         for future in list(self._futures):
@@ -72,19 +83,19 @@ class RequestSampler(Sampler):
     def __init__(
         self, session: Session, requests: Callable[[Rows], list[Request]], is_shared: bool = False
     ) -> None:
-        super().__init__(session._driver, is_shared)
-        self._session, self._make_requests = session, requests
-        self._requests: list[Request] = []
+        super().__init__(session._driver, is_shared, session)
+        self._add, self._make_requests = session._add, requests
+        self._usages: list[Usage] = []
 
     @property
     def usage(self) -> Usage:
-        return sum((request.usage for request in self._requests), Usage())
+        return sum(self._usages, Usage())
 
     def _submit(self, rows: Rows) -> list[Future]:
         requests = self._make_requests(rows)
-        self._requests += requests
+        self._usages += [request.usage for request in requests]
         # Only a shared model gets new weights in the middle of a response.
-        return self._session._add(rows, requests, with_versions=self.is_shared)
+        return self._add(rows, requests, with_versions=self.is_shared)
 
 
 class CallSampler(Sampler):
@@ -93,8 +104,8 @@ class CallSampler(Sampler):
     def __init__(
         self, answer: Callable[[Rows], Rows], session: Session | None = None, driver: Driver | None = None
     ) -> None:
-        super().__init__(driver or Driver(), driver is not None)
-        self._answer, self._session, self._usage = answer, session, Usage()
+        super().__init__(driver or Driver(), driver is not None, session)
+        self._answer, self._usage = answer, Usage()
         self._waiting: dict[Future, TensorDictBase] = {}
         self._lock = threading.Lock()
 
@@ -171,7 +182,7 @@ def open_sampler(policy: Any, lockstep: bool) -> Iterator[Sampler]:
 
 
 def session_of(policy: object) -> AbstractContextManager[Session | None]:
-    return policy.session() if isinstance(policy, BasePolicy) else nullcontext()
+    return policy._open.use(policy) if isinstance(policy, BasePolicy) else nullcontext()
 
 
 def variant_requests(

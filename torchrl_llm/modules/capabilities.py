@@ -92,6 +92,8 @@ def can_capture(model: nn.Module) -> bool:
     """Whether the model is on CUDA, and its decode step gives the right logits when replayed as a graph."""
     if input_device(model).type != "cuda" or mesh_of(model) is not None:
         return False
+    if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        return False  # A replay would not call them.
     if model not in _captures:
         found, trial = find_capabilities(model), Graphs(input_device(model), is_trial=True)
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
@@ -247,6 +249,8 @@ class _Probe:
             Row(tuple(self._rows[source][:length].tolist()), last - length + 1): (source, step)
             for source, step, length, last in cases
         }
+        for row in rows:
+            row.may_go_on = True
         with patched(self._model, packed=kind.is_packed):
             for step in range(7):
                 tokens = torch.tensor([row.tokens[-1] for row in decoder.rows], dtype=torch.long)

@@ -27,6 +27,7 @@ from .processes import RewardProcesses
 from .sharing import shared_processes
 
 _MOST_PROCESSES = 8
+_NOTICEABLE_SECONDS = 0.5
 
 _Caller = Callable[[Callable[[], Any]], Any]
 
@@ -40,6 +41,18 @@ class Score:
     correct: bool
     failure: str | None = None
     logged: Logged = field(default_factory=nothing_logged, repr=False)
+
+
+def _while_sampling_waits(function: RewardFunction, calls: list[list[Sample]]) -> list[Outcome]:
+    began = time.monotonic()
+    outcomes = list(map(function.score, calls))
+    if time.monotonic() - began > _NOTICEABLE_SECONDS:
+        warnings.warn(
+            "a slow reward function holds up all episodes, since it runs between the sampler's steps: give "
+            "its Reward a timeout, which moves it to other processes, or make it async",
+            stacklevel=1,
+        )
+    return outcomes
 
 
 class RewardRunner:
@@ -249,7 +262,7 @@ class RewardRunner:
             self._processes[index].hold(self)
             yield from self._processes[index].score(index, calls, asked_at)
         elif caller is not None:
-            yield from caller(lambda: list(map(function.score, calls)))
+            yield from caller(functools.partial(_while_sampling_waits, function, calls))
         else:
             yield from map(function.score, calls)
 

@@ -82,8 +82,10 @@ class EvalPolicy:
 
     def _settings_of(self, rows: Rows) -> list[dict[str, Any]]:
         own = self._settings
-        greedy = {"temperature": 0.0, "max_new_tokens": own.max_new_tokens, "for_training": False}
-        sampled = greedy | {"temperature": own.temperature, "top_k": own.top_k, "top_p": own.top_p}
+        greedy: dict[str, Any] = {"temperature": 0.0, "max_new_tokens": own.max_new_tokens}
+        sampled = greedy | {"temperature": own.temperature}
+        if own.top_k is not None or own.top_p < 1:  # A subclass's `variant` may not know these.
+            sampled |= {"top_k": own.top_k, "top_p": own.top_p, "for_training": False}
         return [
             sampled if own.temperature and row["episode_id"] > row["group_id"] + 1 else greedy for row in rows
         ]

@@ -1,5 +1,6 @@
 """Requests that join a running batch, keys that are kept between turns, and weights that change meanwhile."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -19,6 +20,8 @@ from helpers import (
     tiny_model,
 )
 from multi_turn import make_env
+from peft import LoraConfig, get_peft_model
+from torchrl.envs import Transform
 
 from torchrl_llm import SyncLLMCollector, TransformersPolicy, use_mixed_precision
 from torchrl_llm.modules.decoding import paged
@@ -113,9 +116,12 @@ def test_a_prefill_shares_its_pass_with_running_rows_and_is_limited(model, token
 def test_the_cache_stays_within_its_budget(model, tokenizer, limits, monkeypatch):
     monkeypatch.setattr(paged, "_IDLE_BYTES", 8 << 16)
     backend = stepwise(policy := fixed_length(model, tokenizer, 3, **limits))
-    finish(backend, [one for first in range(3, 43) for one in group(policy, [first] * 240)])
-    rows, pages = 4, 1000 // 64
-    assert 4 * rows <= backend._decoder._pool.capacity - 1 <= max(pages + 2 * rows, 4 * rows + 8)
+    for request in (requests := [one for first in range(3, 43) for one in group(policy, [first] * 240)]):
+        request.may_go_on = True
+    finish(backend, requests)
+    # Four rows of four pages run at once. Only without a limit on tokens does the pool grow ahead of need.
+    pages, capacity = (1000 // 64 + 2 * 4,) * 2 if "micro_batch_tokens" in limits else (16 + 8, 36)
+    assert len(backend._decoder._tree.pages) == pages < backend._decoder._pool.capacity <= 1 + capacity
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
@@ -159,6 +165,57 @@ def test_the_cache_is_freed_when_a_call_ends_without_the_garbage_collector(name,
         assert held and not any(one() is not None for one in held)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("has_turns", [False, True])
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_finished_rows_are_kept_only_if_they_may_go_on(name, has_turns, tokenizer):
+    backend = stepwise(policy := fixed_length(tiny_model(name), tokenizer, 2, micro_batch_size=2))
+    for request in (requests := [one for first in range(3, 23) for one in group(policy, [first])]):
+        request.may_go_on = has_turns
+    decoder = finish(backend, requests) and backend._decoder
+    assert len(decoder._tree.pages) == (20 if has_turns else 2)
+    assert len(getattr(decoder, "_snapshots", ())) <= (40 if has_turns else 4)
+
+
+def test_the_budget_counts_a_prefix_again_where_it_cannot_be_shared(model, tokenizer):
+    for own, updates in ((tiny_model("bloom"), False), (model, True)):
+        backend = stepwise(policy := fixed_length(own, tokenizer, 9, micro_batch_tokens=250))
+        for last in range(3, 8):
+            backend.add(requests := group(policy, [5] * 100 + [last]))
+            drain(backend, requests, steps=1)
+            with backend.updating(last) if updates else contextlib.nullcontext():
+                pass
+        assert len(backend._decoder.rows) == 2
+
+
+def test_an_env_that_calls_the_policy_on_other_weights_leaves_no_keys_behind(tokenizer):
+    lora = LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    policy = fixed_length(model := get_peft_model(tiny_model(), lora), tokenizer)
+
+    class Judge(Transform):
+        def _step(self, tensordict, next_tensordict):
+            with model.disable_adapter(), torch.inference_mode():
+                policy.variant(temperature=0)(stack(row(one["context"]) for one in next_tensordict))
+            return next_tensordict
+
+    batch = SyncLLMCollector(make_env(tokenizer, turns=3).append_transform(Judge()), policy).next()
+    assert batch["turn"].max() == 2
+    assert_sampler_is_exact(model, batch)
+
+
+def test_a_session_can_be_used_in_and_out_of_inference_mode(tokenizer):
+    policy = fixed_length(model := use_mixed_precision(tiny_model()), tokenizer)
+    with policy.session():
+        with torch.inference_mode():
+            first = policy(row([3] * 200))
+        assert len(policy(row([4]))["tokens", "response"]) == len(first["tokens", "response"]) == 4
+    assert len(autocast_weights(model)) == 14
+
+
+def test_a_rows_own_keys_are_left_alone(model, tokenizer):
+    given = row([3], top_k=5, kept=1).set_non_tensor("group_id", "first")
+    assert {"top_k", "kept", "finish_reason"} <= set(fixed_length(model, tokenizer)(given).keys())
 
 
 def test_a_cancelled_request_frees_its_place(model, tokenizer):

@@ -18,11 +18,13 @@ class Row:
 
     Attributes:
         tokens: the response so far. A decoder has run all of it but the last token.
+        may_go_on: whether a later row may continue this one.
     """
 
     context: tuple[int, ...]
     max_new_tokens: int
     tokens: list[int] = field(default_factory=list, init=False)
+    may_go_on: bool = field(default=False, init=False)
 
     @property
     def position(self) -> int:

@@ -16,8 +16,8 @@ from .steps import Plan, Shape, StepLayout
 
 Context = tuple[int, ...]
 
-# Without a budget, finished rows may keep this much memory, or as much as the weights take if that is more.
-_IDLE_BYTES = 2 << 30
+# Without a budget, rows that may go on can keep this much memory or, on CUDA, this share of the device's.
+_IDLE_BYTES, _IDLE_SHARE = 2 << 30, 1 / 8
 _SMALLEST_PAGE_BYTES = 1 << 16
 # The logits after so many contexts are kept, for the rows of a group that join later.
 _KEPT_LOGITS = 64
@@ -42,7 +42,9 @@ class PagedDecoder(Decoder):
         self._paths: list[Path] = []
         self._logits: dict[Context, Tensor] = {}
         self._is_static = self.device.type == "cuda"
-        self._idle_bytes = max(_IDLE_BYTES, sum(one.nbytes for one in model.parameters()))
+        self._idle_bytes, self._has_turns = _IDLE_BYTES, False
+        if self._is_static:
+            self._idle_bytes = int(_IDLE_SHARE * torch.cuda.get_device_properties(self.device).total_memory)
         self._most_busy = self._most_rows = self._steps_left = 0
         self._shape: Shape
         self._integers: Tensor
@@ -51,6 +53,7 @@ class PagedDecoder(Decoder):
         return len(context) - self._tree.longest(context)[1]
 
     def advance(self, tokens: Tensor, joining: Sequence[Row]) -> Tensor:
+        self._has_turns |= any(row.may_go_on for row in joining)
         contexts = dict.fromkeys(row.context for row in joining)
         cached = {context: self._tree.longest(context)[1] for context in contexts}
         self.prefilled -= sum(self._tree.take_unrun(*one) for one in cached.items())
@@ -89,7 +92,11 @@ class PagedDecoder(Decoder):
         plan = Plan(self._paths, [row.position for row in self.rows], self._is_static) if self.rows else None
         most, capacity = self._most_pages(len(self.rows) + joining), self._pool.capacity
         self._tree.trim(most)
-        self._pool.arrange(plan.ranges if plan else [], self._tree.pages, most)
+        self._pool.arrange(
+            plan.ranges if plan else [],
+            self._tree.pages,
+            most if self._most_tokens else most + self._most_busy,
+        )
         if self.graphs and self._pool.capacity != capacity:
             self.graphs.clear()
         if plan:
@@ -104,7 +111,9 @@ class PagedDecoder(Decoder):
         if self._most_tokens is not None:
             # A row's context and its response may each end in a page that is partly empty.
             return self._most_tokens // PAGE + 2 * self._most_rows
-        return self._most_busy + self._idle_bytes // max(self._pool.page_bytes, _SMALLEST_PAGE_BYTES)
+        return self._most_busy + self._has_turns * (
+            self._idle_bytes // max(self._pool.page_bytes, _SMALLEST_PAGE_BYTES)
+        )
 
     def _step(self) -> Tensor:
         """The logits of the running rows, and of any padding rows behind them."""

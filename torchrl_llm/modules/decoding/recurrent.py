@@ -33,6 +33,7 @@ State = list[Tensor]
 # A pass of its own is made for a shared prefix if that is at least this share of what follows it.
 _WORTH_A_PASS = 1 / 16
 _SEEN_AHEAD = 1024
+_PROMPT_SNAPSHOTS = 8
 _STATES_OF_A_LAYER = 2  # That of its convolution, and the recurrent one.
 
 
@@ -63,6 +64,8 @@ class RecurrentDecoder(PagedDecoder):
         page = next(page for page, end in path.spans() if position <= end)
         self._snapshots[page, position] = state
         most = max(1, self._idle_bytes // sum(one.nbytes for one in state))
+        if not self._has_turns:  # Then they serve only the rows that wait on the latest prompts.
+            most = min(most, _PROMPT_SNAPSHOTS)
         for key in list(itertools.islice(self._snapshots, max(0, len(self._snapshots) - most))):
             del self._snapshots[key]
 
@@ -75,6 +78,7 @@ class RecurrentDecoder(PagedDecoder):
     def advance(self, tokens: Tensor, joining: Sequence[Row]) -> Tensor:
         logits = super().advance(tokens, joining)
         if joining:
+            self._snapshots = {key: one for key, one in self._snapshots.items() if key[0] in self._tree.pages}
             states, self._begun = [self._begun[row.context] for row in joining], {}
             self._make_room(len(self.rows), states[0])
             for batch, *parts in zip(self._batch, *states, strict=True):
@@ -157,7 +161,7 @@ class RecurrentDecoder(PagedDecoder):
         return True
 
     def _leave(self, leaving: list[int], kept: list[int]) -> None:
-        for index in leaving:
+        for index in (index for index in leaving if self.rows[index].may_go_on):
             state = [one[index : index + 1].clone() for one in self._batch]
             self._keep(self._paths[index], self.rows[index].position, state)
         if moves := [(old, new) for new, old in enumerate(kept) if new != old]:

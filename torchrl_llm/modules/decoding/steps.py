@@ -63,7 +63,7 @@ class Plan:
                 most.append(count)
             members[-1].append(page)
         fit = _rounded_up if is_static else int
-        self.ranges = [(pages, fit(len(pages))) for pages in members]
+        self.ranges = [(pages, _rounded_up(len(pages), 3) if is_static else len(pages)) for pages in members]
         sizes = tuple((size, fit(count)) for (_, size), count in zip(self.ranges, most, strict=True))
         self.shape = Shape(fit(len(paths)), fit(max(len(path.pages) for path in paths)), sizes)
 
@@ -104,9 +104,9 @@ class Plan:
         return np.concatenate([one.ravel() for one in (tokens_and_step, positions, slots, tables, cells)])
 
 
-def _rounded_up(count: int) -> int:
-    """To 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-    step = 1 << max(0, count.bit_length() - 2)
+def _rounded_up(count: int, digits: int = 2) -> int:
+    """To so many significant binary digits. With two, that is 1, 2, 3, 4, 6, 8, 12 and so on."""
+    step = 1 << max(0, count.bit_length() - digits)
     return -(-count // step) * step
 
 

@@ -28,9 +28,10 @@ def autocast_weights(model: Any) -> list[str]:
         return []
     if model not in _found:
         weights, uses = dict(model.named_parameters()), _Uses()
-        tokens = torch.ones(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), patched(model, packed=False), uses:
-            model(input_ids=tokens, use_cache=False)
+        with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            tokens = torch.ones(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
+            with patched(model, packed=False), uses:
+                model(input_ids=tokens, use_cache=False)
         head = linear_head(model)
         rounded = uses.rounded - uses.others - {id(one) for one in (head.parameters() if head else ())}
         _found[model] = [name for name, weight in weights.items() if id(weight) in rounded]

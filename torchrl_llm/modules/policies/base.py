@@ -8,8 +8,8 @@ loading of weights (`_load`).
 import copy
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -100,14 +100,21 @@ class BasePolicy(TensorDictModuleBase):
         """Make a back end that samples from the present weights."""
         raise NotImplementedError
 
-    def session(self) -> AbstractContextManager[Session]:
+    def _between_turns(self) -> AbstractContextManager[None]:
+        """A collector steps its env within this context, and the env may call the policy meanwhile."""
+        return nullcontext()
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
         """Open a `Session`, which takes single rows at any time and from any thread.
 
         While it is open, calls of this policy and of its variants go through it too, and keys and values are
         kept from one call to the next. So meanwhile the weights must change only through `update_weights`, or
         within the session's `call`, followed there by `update_weights`.
         """
-        return self._open.use(self)
+        with self._open.use(self) as session:
+            session._driver.has_turns = True
+            yield session
 
     def _as_factory(self) -> Callable[[], "BasePolicy"]:
         """A function that another process can call to get this policy."""
@@ -131,7 +138,7 @@ class BasePolicy(TensorDictModuleBase):
 
     def _update(self, load: Callable[[], None], version: int) -> None:
         """Have `load` replace the weights, between two steps of any requests that are in flight."""
-        with self.session() as session:
+        with self._open.use(self) as session:
             session._update(load, version)
         self.version = version
 
@@ -203,7 +210,7 @@ class BasePolicy(TensorDictModuleBase):
         """
         rows = rows_of(batch)
         requests = self._requests(rows)
-        with self.session() as session:
+        with self._open.use(self) as session:
             session.wait(session._add(rows, requests))
         if batch.ndim == 0 or not rows or (batch.ndim == 1 and isinstance(batch, LazyStackedTensorDict)):
             return batch
@@ -223,7 +230,12 @@ class BasePolicy(TensorDictModuleBase):
         settings = self._max_new_tokens, self._distribution, self._stop
         groups = [read(row, "group_id", None) for row in rows]
         return [
-            Request(context, *settings, seed, context if group is None else int(group))
+            Request(
+                context,
+                *settings,
+                seed,
+                int(group) if torch.is_tensor(group) and group.numel() == 1 else context,
+            )
             for context, seed, group in zip(
                 contexts, seeds or self._next_seeds(len(rows)), groups, strict=True
             )

@@ -9,8 +9,8 @@ import itertools
 import math
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
@@ -52,10 +52,14 @@ class ContinuousBatcher:
         if cuda_graphs and isinstance(self._decoder, PagedDecoder) and can_capture(model):
             self._decoder.graphs = Graphs(self._decoder.device)
         self._waiting = cast(deque[Request], self._decoder.waiting)
-        self._contexts, self._reserved = DistinctTokens(), 0
+        # The running contexts, apart by what can share keys and values, and all that the budget counts.
+        self._contexts: defaultdict[Hashable, DistinctTokens] = defaultdict(DistinctTokens)
+        self._counted_in: dict[Request, Hashable] = {}
+        self._updates = self._held = 0
         self._uniforms: dict[Request, list[float]] = {}
         self._casts: CastWeights | None = None
-        # These two hold until the batch changes.
+        # These hold until the batch changes.
+        self._is_full = False
         self._draws: Draws | None = None
         self._tokens: Tensor | None = None
 
@@ -72,10 +76,11 @@ class ContinuousBatcher:
             self._leave([request])
         else:
             self._waiting.remove(request)
+            self._is_full = False
 
     @contextmanager
     def updating(self, version: int) -> Iterator[None]:
-        self._casts = None
+        self._casts, self._updates = None, self._updates + 1
         self._decoder.forget()
         yield
         self._version = version
@@ -129,37 +134,52 @@ class ContinuousBatcher:
 
     def _filled(self, rows: int) -> float:
         """The share of the budget that is taken, by whichever limit is nearer."""
-        tokens = self._contexts.total + self._reserved
-        shares = [(rows, self._budget.rows), (tokens, self._budget.tokens)]
+        shares = [(rows, self._budget.rows), (self._held, self._budget.tokens)]
         return min(1.0, max(used / (limit or math.inf) for used, limit in shares))
 
     def _admit(self) -> dict[Request, int]:
         """The requests that join now, each with about as many tokens as it adds to the prefill."""
         joining: dict[Request, int] = {}
-        while self._waiting and self._fits(len(self._running) + len(joining), self._waiting[0]):
+        while (
+            self._waiting
+            and not self._is_full
+            and self._fits(len(self._running) + len(joining), self._waiting[0])
+        ):
             request = self._waiting[0]
-            if new := self._contexts.new_in(request.context):
-                new = min(new, self._decoder.missing(request.context))
-                if joining and sum(joining.values()) + new > _PREFILL_TOKENS:
-                    break
-            self._contexts.add(request.context)
-            self._reserved += request.max_new_tokens
-            joining[self._waiting.popleft()] = new
+            new = self._new_tokens(request)
+            missing = new and min(new, self._decoder.missing(request.context))
+            if missing and joining and sum(joining.values()) + missing > _PREFILL_TOKENS:
+                break
+            self._counted_in[request] = self._sharing(request)
+            self._contexts[self._sharing(request)].add(request.context)
+            self._held += new + request.max_new_tokens
+            joining[self._waiting.popleft()] = missing
+        self._is_full = bool(self._waiting) and not joining
         return joining
+
+    def _sharing(self, request: Request) -> Hashable:
+        return self._updates if self._decoder.is_packed else (self._updates, request.context)
+
+    def _new_tokens(self, request: Request) -> int:
+        return self._contexts.get(self._sharing(request), DistinctTokens()).new_in(request.context)
 
     def _fits(self, rows: int, request: Request) -> bool:
         count = 1
         if self._running and not self._decoder.is_packed:
             # There, rows that join apart need a pass each, so a group waits until all of it fits.
             count = len(list(itertools.takewhile(lambda one: one.context == request.context, self._waiting)))
-        new = self._contexts.new_in(request.context) if self._budget.tokens else 0
-        tokens = self._contexts.total + new + self._reserved + count * request.max_new_tokens
+        new = self._new_tokens(request) if self._budget.tokens else 0
+        tokens = self._held + new + count * request.max_new_tokens
         return not rows or self._budget.allows(rows + count, tokens)
 
     def _leave(self, requests: list[Request]) -> None:
         self._decoder.leave(set(requests))
         self._draws = self._tokens = None
+        self._is_full = False
         for request in requests:
-            self._contexts.remove(request.context)
-            self._reserved -= request.max_new_tokens
+            contexts = self._contexts[sharing := self._counted_in.pop(request)]
+            contexts.remove(request.context)
+            self._held -= contexts.new_in(request.context) + request.max_new_tokens
+            if not contexts.total:
+                del self._contexts[sharing]
             del self._uniforms[request]

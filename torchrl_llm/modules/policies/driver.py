@@ -27,10 +27,12 @@ class Driver:
 
     Attributes:
         usage: the work done for the requests that have ended.
+        has_turns: whether later requests may continue earlier ones, so that finished rows are worth keeping.
     """
 
     def __init__(self, version: int = 0, after: "Driver | None" = None) -> None:
         self._version, self.usage, self._ended_tokens = version, Usage(), 0
+        self.has_turns = False
         self._backend: Backend | None = None
         self._in_flight: dict[Request, tuple[Future, Callable[[], Any]]] = {}
         self._queue: deque[tuple[Future, Callable[[], Any]]] = deque()
@@ -77,6 +79,7 @@ class Driver:
 
         def begin() -> None:
             for request, future in futures.items():
+                request.may_go_on = self.has_turns
                 self._in_flight[request] = future, requests[request]
                 future.add_done_callback(functools.partial(self._drop_if_cancelled, request))
             if requests and not self._is_closing:
@@ -170,7 +173,7 @@ class Driver:
     def _guarded(self, work: Callable[[], None]) -> None:
         """After a failure the back end's state is unknown, so its requests fail, and a new one is made."""
         try:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():  # The cache outlasts the caller's mode.
                 work()
         except BaseException as error:
             self._drop_all(error)

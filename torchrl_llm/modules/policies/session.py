@@ -108,6 +108,9 @@ class Session:
 
 def _write(row: TensorDictBase, request: Request, with_versions: bool) -> TensorDictBase:
     distribution = request.distribution
+    # A row may have been answered before, with other settings.
+    if {"top_k", "top_p", "finish_reason"}.issubset(row.keys()):
+        row.exclude("top_k", "top_p", KEPT_TOKENS[0], inplace=True)
     shown = request.tokens[:-1] if request.finish_reason == "stop_token" else request.tokens
     row.set(PROMPT, torch.tensor(request.context))
     row.set(RESPONSE, torch.tensor(request.tokens))
@@ -118,9 +121,6 @@ def _write(row: TensorDictBase, request: Request, with_versions: bool) -> Tensor
     write_object(row, "finish_reason", request.finish_reason)
     if with_versions:
         row.set(TOKEN_VERSIONS, torch.tensor(request.versions, dtype=torch.int32))
-    # A row may have been answered before, with other settings.
-    for key in {"top_k", "top_p", KEPT_TOKENS[0]}.intersection(row.keys()):
-        row.del_(key)
     if distribution.truncates:
         row.set("top_k", torch.tensor(distribution.top_k or 0))
         row.set("top_p", torch.tensor(float(distribution.top_p)))
@@ -155,3 +155,18 @@ class OpenSession:
                 is_last = not self._users
             if is_last:
                 driver.close()
+
+    @contextmanager
+    def set_aside(self, policy: "BasePolicy") -> Iterator[None]:
+        """Meanwhile, calls get a session of their own, if the open one has only the caller as its user."""
+        with self.lock:
+            driver, version = self._driver if self._users == 1 else None, policy.version
+            if driver is not None:
+                self._driver, self._users = None, 0
+        try:
+            yield
+        finally:
+            if driver is not None:
+                self._driver, self._users = driver, 1
+                if policy.version != version:
+                    driver.update(lambda: None, policy.version)

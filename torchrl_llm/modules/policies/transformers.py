@@ -5,6 +5,7 @@ It needs no inference engine and no second copy of the weights, so it can share 
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -93,6 +94,10 @@ class TransformersPolicy(BasePolicy):
     def _load(self, weights: Any) -> None:
         if weights is not None:
             copy_weights(weights, self.model)
+
+    def _between_turns(self) -> AbstractContextManager[None]:
+        # The env may call it with an adapter switched off, say, and the episodes must not get those keys.
+        return self._open.set_aside(self)
 
     def _backend(self, version: int, wake: threading.Event) -> Backend:
         return ContinuousBatcher(self.model, self._budget, self._cuda_graphs, version, wake)
