@@ -1,9 +1,12 @@
 """Rewards that compute long get more processes, as far as the cores allow."""
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from runs import wait_until
 
 from torchrl_llm.rewards import processes, widening
 from torchrl_llm.rewards.runner import RewardRunner, make_row_sample
@@ -77,3 +80,25 @@ def test_a_batch_spreads_over_new_processes_and_keeps_its_order(workers, expecte
         values = [divmod(score.reward, 100) for score in runner.score(samples, range(20))]
     assert [index for _, index in values] == list(range(20))
     assert len({process for process, _ in values}) == expected
+
+
+def test_a_slow_call_holds_up_no_other_caller_when_the_width_grows(tmp_path, monkeypatch):
+    def reward(response):
+        (tmp_path / response).touch()
+        while response == "slow" and not (tmp_path / "other").exists():
+            time.sleep(0.01)
+        return 1.0
+
+    def score(*responses):
+        samples = [make_row_sample({"prompt": "", "response": one}, None) for one in responses]
+        return [one.reward for one in runner.score(samples, [0] * len(samples))]
+
+    monkeypatch.setattr(widening, "free_cores", lambda: 2)
+    with closing(runner := RewardRunner(reward, timeout=20)), ThreadPoolExecutor() as pool:
+        first = pool.submit(score, "slow", "quick")
+        wait_until((tmp_path / "slow").exists)
+        with (own := runner._processes[0])._changed:
+            own._widening.width = 2
+            own._add_worker()
+            own._changed.notify_all()
+        assert (score("other"), first.result()) == ([1], [1, 1])

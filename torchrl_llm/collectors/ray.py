@@ -90,8 +90,14 @@ class RayLLMCollector(AsyncLLMCollector):
         self._ray, self._address = import_ray(), address or os.environ.get("RAY_ADDRESS")
         self._resources = {"num_cpus": 1, **(remote_config or {})}
         self._workers_are_local = self._address in (None, "local")
-        if cluster_gpus and (not self._workers_are_local or self._ray.is_initialized()):
+        if cluster_gpus and not self._workers_are_local:
             raise ValueError("cluster_gpus has no effect on a Ray cluster that is running already")
+        if (
+            cluster_gpus and self._ray.is_initialized()
+        ):  # A script may have started it after the plan was made.
+            warnings.warn(
+                "Ray is running already, so its actors may get GPUs beyond cluster_gpus", stacklevel=2
+            )
         self._cluster_gpus = visible_gpus(",".join(map(str, cluster_gpus))) if cluster_gpus else None
         self._stores_weights = options.get("transfer", "shared") == "shared"
         threads = max(1, int(self._resources["num_cpus"]))

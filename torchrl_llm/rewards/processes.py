@@ -22,7 +22,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any
 
 import cloudpickle
@@ -86,16 +86,11 @@ class RewardProcesses:
             self._in_line.update(places)
         threads = ThreadPoolExecutor(self._widening.limit)
         futures: list[Future[Outcome]] = []
-        running: set[Future[Outcome]] = set()
         try:
-            for index in range(len(calls)):
-                while index == len(futures) or not futures[index].done():
-                    # The width may grow meanwhile, and a thread is made only for a call that can run.
-                    while len(running) < self._widening.width and (new := len(futures)) < len(calls):
-                        futures.append(threads.submit(self._score, function, calls[new], places[new]))
-                        running.add(futures[-1])
-                    running = wait(running, return_when=FIRST_COMPLETED).not_done
-                yield futures[index].result()
+            futures += [
+                threads.submit(self._score, function, *one) for one in zip(calls, places, strict=True)
+            ]
+            yield from (future.result() for future in futures)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             with self._changed:

@@ -20,6 +20,7 @@ def test_a_users_overrides_are_merged_with_the_heads_precision(tokenizer):
 
     model = use_mixed_precision(tiny_model())
     assert overrides({"rope_theta": 5}) == {"rope_theta": 5, "head_dtype": "float32"}
+    assert overrides('{"rope_theta": 5}') == overrides({"rope_theta": 5})
     assert overrides(vars)(SimpleNamespace()) == {"head_dtype": "float32"}
 
 

@@ -34,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/inference/v1/generate":
-            return self.answer(404, {})
+            return self.answer(403, {})
         if self.path == ROUTE and not body.get("stream"):
             return self.answer(400 if body["logprobs"] > 20 else 200, choice([3], server.certain))
         server.seen.append((self.path, body))

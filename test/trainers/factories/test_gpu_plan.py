@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torchrl.envs import Compose
 
 from torchrl_llm.trainers import Config, load_config, parts
 from torchrl_llm.trainers.config.loading import recipe_names
@@ -156,6 +158,11 @@ def test_what_may_not_work_gets_a_warning():
     assert "worker 0 does not use GPU 2" in idle and "vllm.servers=1" in idle
 
 
+def test_engines_that_a_numbered_device_keeps_on_the_learners_gpu_get_a_warning():
+    made = plan("rollout.backend=vllm mode=async scoring.kl_coeff=0.1 model.reference_device=cuda:1", 4)
+    assert any("GPU 2, 3 is free" in warning for warning in made.warnings)
+
+
 def test_a_gpu_is_known_by_its_uuid_too():
     settings, uuids = f"{VLLM} {ASYNC} workers.gpus=[GPU-aa]", ["GPU-aa11", "GPU-bb22"]
     shares = [share(plan(settings, 2, uuids=names)) for names in (uuids, uuids[::-1], [])]
@@ -222,6 +229,18 @@ def test_a_run_prints_its_plan_and_its_workers_follow_it(three_gpus, arguments, 
     assert list(map(visible_gpus, options["gpus"])) == ["7"]
     engine = {"gpu_memory_utilization": 0.85, "max_model_len": 2048, "sleep": False, "max_loras": 4}
     assert options["policy_factory"].args[0].vllm.options == engine
+
+
+def test_a_workers_reference_goes_on_the_gpu_that_the_plan_shows_it(three_gpus, arguments, monkeypatch):
+    config, asked = load_config(arguments("mode=async model.device=cuda:1 scoring.kl_coeff=0.1")), []
+    monkeypatch.setattr(
+        "torchrl_llm.trainers.factories.model.find_device", lambda name, key: asked.append(name)
+    )
+    monkeypatch.setattr("torchrl_llm.trainers.factories.model.load_whole", lambda *_: None)
+    monkeypatch.setattr("torchrl_llm.trainers.factories.model.generators_untouched", nullcontext)
+    monkeypatch.setattr("torchrl_llm.trainers.factories.env.KLReward", lambda load, **_: load() or Compose())
+    parts.make_transforms(config, [{"prompt": "a", "answer": "1"}])
+    assert asked == ["auto"]
 
 
 def test_a_local_ray_cluster_gets_only_the_gpus_of_the_plan(three_gpus, arguments):

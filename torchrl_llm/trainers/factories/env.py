@@ -19,6 +19,7 @@ from ..config.schema import Config
 from .data import answer_format
 from .model import for_workers, load_for_sampler, reference_is_the_learner, samples_beside_learner
 from .rewards import interaction_options, reward_options
+from .sampler.survey import gpu_plan
 
 
 def env_options(config: Config) -> dict[str, Any]:
@@ -89,8 +90,9 @@ def make_transforms(
         if size is None and tokens is None:
             size, tokens = config.train.micro_batch_size, config.train.micro_batch_tokens
         is_at_hand = reference is not None and samples_beside_learner(config)
+        planned = gpu_plan(config).config if config.mode == "async" else config
         load = functools.partial(
-            load_for_sampler, for_workers(config), "model.reference_device", config.model.reference_device
+            load_for_sampler, for_workers(planned), "model.reference_device", config.model.reference_device
         )
         transforms.append(
             KLReward(

@@ -5,6 +5,7 @@ precision, and report the log-probs that it sampled with. `engine_arguments` set
 """
 
 import importlib.metadata
+import json
 import os
 import shutil
 import sys
@@ -13,6 +14,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -155,9 +157,17 @@ def check_options(options: Mapping[str, Any]) -> None:
     """Refuse engine arguments that this package has to set itself."""
     if fixed := options.keys() & {*EXACT, "model", "dtype", "enable_lora", "served_model_name"}:
         raise ValueError(f"{min(fixed)} cannot be set: it follows from the model, or exact log-probs need it")
+    _overrides(options)
+
+
+def _overrides(options: Mapping[str, Any]) -> Any:
+    """The user's `hf_overrides`. A server's command line takes them as JSON."""
     overrides = options.get("hf_overrides") or {}
+    with suppress(ValueError):
+        overrides = json.loads(overrides) if isinstance(overrides, str) else overrides
     if not isinstance(overrides, Mapping) and not callable(overrides):
         raise ValueError(f"hf_overrides must be a mapping, not {overrides!r}")
+    return overrides
 
 
 def engine_arguments(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,7 +195,7 @@ def engine_arguments(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> 
         arguments["max_loras"] = min(2, options.get("max_cpu_loras") or 2)
     arguments |= options
     if dtype != torch.float32:
-        arguments["hf_overrides"] = _with_fp32_head(options.get("hf_overrides") or {})
+        arguments["hf_overrides"] = _with_fp32_head(_overrides(options))
     return arguments
 
 

@@ -63,14 +63,14 @@ class Abilities:
     is_exact: bool = True
     log_probs: int = 0
 
-    def try_one_token(self, log_probs: int, refusal: int | None) -> float | None:
-        """The log-prob of a draw with a top-k of 1. None if the answer has the status `refusal`."""
+    def try_one_token(self, log_probs: int, refusals: tuple[int, ...] = ()) -> float | None:
+        """The log-prob of a draw with a top-k of 1. None if the answer has a status in `refusals`."""
         sampling = {"max_tokens": 1, "temperature": 2.0, "top_k": 1, "logprobs": log_probs, "seed": 0}
         call = Call(self.url, self.route, request_body(self.route, self.model, [0], sampling))
         try:
             (answer,) = self.client.send([call])
         except ServerError as error:
-            if refusal is None or error.status != refusal:
+            if error.status not in refusals:
                 raise
             return None
         ((token, found),) = read_draws(self.route, answer["choices"][0])
@@ -82,7 +82,7 @@ class Abilities:
                 f"the log-probs of the vLLM server at {self.url} ignore the temperature, top_k and top_p: "
                 "start it with --logprobs-mode processed_logprobs"
             )
-        if needed > self.log_probs and self.try_one_token(needed, refusal=400) is None:
+        if needed > self.log_probs and self.try_one_token(needed, refusals=(400,)) is None:
             raise ValueError(
                 f"training with top_k={distribution.top_k} needs a max_logprobs of at least {needed}, for "
                 f"vLLM to report the tokens that it keeps, but the server at {self.url} allows fewer: start "
@@ -93,9 +93,10 @@ class Abilities:
 
 def examine(client: Client, url: str, model: str) -> Abilities:
     found = Abilities(client, url, model, TOKENS_ROUTE)
-    if (log_prob := found.try_one_token(0, refusal=404)) is None:
+    # Without --enable-scale-out, vLLM 0.32 forbids the route.
+    if (log_prob := found.try_one_token(0, refusals=(403, 404))) is None:
         found.route = COMPLETIONS_ROUTE
-        log_prob = found.try_one_token(0, refusal=None) or 0.0
+        log_prob = found.try_one_token(0) or 0.0
     # The token was certain, unless others tie with it.
     found.is_exact = any(abs(log_prob + math.log(ties)) < 1e-5 for ties in range(1, 17))
     return found

@@ -117,6 +117,11 @@ class Placer:
         own = self._gpus_of_workers([name or default for _, name in devices.values()] + ["cuda"] * has_link)
         if not own and not config.ray.enabled:
             default = config.model.device
+            if has_engine(config) and self._free and not config.vllm.servers:
+                self._placed.notes.append(
+                    f"the workers' engines share GPU 0, though GPU {', '.join(self._free)} is free: a "
+                    "numbered device keeps them from being placed, so give workers.gpus"
+                )
         views = own or [self._all] * config.workers.count
         check_workers(config, views, self._first)
         for index, view in enumerate(views):

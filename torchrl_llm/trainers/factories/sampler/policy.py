@@ -99,7 +99,8 @@ def _with_engine_options(
     if config.mode == "async" and not config.vllm.servers:
         options["sleep"] = False
     if config.mode == "async" and config.lora.enabled:  # A request stays with the adapter that it began with.
-        options["max_loras"] = max(2, staleness(config) + 1)
+        wanted = max(2, staleness(config) + 1)
+        options["max_loras"] = min(wanted, config.vllm.options.get("max_cpu_loras") or wanted)
     return replace(config, vllm=replace(config.vllm, options=options | config.vllm.options))
 
 

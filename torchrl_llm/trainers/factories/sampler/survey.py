@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import suppress
+import warnings
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ...config.schema import Config
 from ...distributed import rank_count
 from ..expected_memory import empty_model, expected_memory, footprint_of
 from .gpu_plan import GpuPlan, plan_gpus
+from .placement import has_engine
 from .resources import Machine, Needs
 
 
@@ -27,8 +28,15 @@ def gpu_plan(config: Config, ranks: int | None = None, model: Any = None, trains
     needs = Needs(0, 0, 0, 0, 0)
     if machine.memory or config.ray.gpus:
         # A script may bring a model of its own. If the config's is at fault, loading it will say so.
-        with suppress(Exception):
+        try:
             needs = needs_of(config, machine.ranks, model, trains)
+        except Exception as error:
+            if has_engine(config) and "gpu_memory_utilization" not in config.vllm.options:
+                warnings.warn(
+                    f"the model's size is not known ({error}), so vLLM's share of a GPU leaves no room for "
+                    "it: set vllm.options.gpu_memory_utilization",
+                    stacklevel=2,
+                )
     return plan_gpus(config, machine, needs)
 
 
