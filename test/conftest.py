@@ -2,6 +2,7 @@ import contextlib
 import functools
 import gc
 import json
+import signal
 
 import fork_server
 import pytest
@@ -28,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and the tests of Ctrl-C would then never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.option.simulated_cuda:
         simulated_cuda.install()
     if not config.option.no_fork_server:
