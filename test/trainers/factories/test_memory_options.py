@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 
 from torchrl_llm import TransformersPolicy, compute_log_probs, use_mixed_precision
 from torchrl_llm.modules.capabilities import find_capabilities
+from torchrl_llm.modules.model.casting import autocast_weights
 from torchrl_llm.modules.model.weights import checkpoint_weights, write_checkpoint
 from torchrl_llm.trainers import load_config, parts
 from torchrl_llm.trainers.runs.export import save_model
@@ -146,7 +147,7 @@ def test_experts_multiply_in_bf16_in_the_sampler_and_the_learner(tokenizer, chec
 def test_a_checkpointed_learner_keeps_no_bf16_copy_and_a_sampler_casts_once(tokenizer):
     model = use_mixed_precision(tiny_model("qwen3_moe", num_hidden_layers=4))
     model.gradient_checkpointing_enable()
-    find_capabilities(model)
+    find_capabilities(model), autocast_weights(model)  # Both try the model once.
     matrices = sum(one.ndim > 1 for one in model.model.layers.parameters())
     with Watch(model) as training:
         gradient_of(model, GROUP)

@@ -53,8 +53,8 @@ class Session:
         [0, 0, 0]
     """
 
-    def __init__(self, policy: "BasePolicy", driver: Driver) -> None:
-        self._policy, self._driver = policy, driver
+    _policy: "BasePolicy"
+    _driver: Driver
 
     @property
     def usage(self) -> Usage:
@@ -147,8 +147,10 @@ class OpenSession:
             if self._driver is None or not self._users:
                 self._driver = Driver(policy.version, after=self._driver)
             driver, self._users = self._driver, self._users + 1
+        session = Session()
+        session._policy, session._driver = policy, driver
         try:
-            yield Session(policy, driver)
+            yield session
         finally:
             with self.lock:
                 self._users -= 1

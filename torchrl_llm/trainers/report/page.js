@@ -5,7 +5,7 @@ const SECTIONS = [
   ["Evaluation", /^eval\//],
   ["Samples", /^(reward|accuracy$|response_length$|turns$|(truncated|flat|unscored|rethought)_share$)/],
   ["Learning", /^(loss|kl_|importance_|entropy$|grad_norm$|lr$|clip_fraction$|ESS$|log_prob_gap$|(skipped_)?updates$)/],
-  ["Speed", /^(seconds|tokens_per_second$|prefix_saved_share$|\w+_tokens$)/],
+  ["Speed", /^(seconds|tokens_per_second$|prefill_ratio$|occupancy$|decode_rows$|prefix_saved_share$|\w+_tokens$)/],
   ["Other", /^/],
 ];
 
