@@ -9,6 +9,7 @@ as norms, are gathered as they are, with the embeddings and the head. So every p
 as it does under autocast on a whole model, which is how the sampler runs.
 """
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -21,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 from .capabilities import find_capabilities
 from .lockstep import count_exchanges, mesh_of
 from .model.lazy import LazyTensor, computed, hold, lazy
-from .model.patching import Model, expert_stacks, gathering_policy
+from .model.patching import Model, expert_stacks, gathering_policy, is_mixed
 from .model.weights import inner_model
 
 _MARK = "_torchrl_llm_ranks_add_up"
@@ -85,9 +86,24 @@ def shard_model(model: Model, device: torch.device | str | None = None) -> Model
     shard(model, set(model.parameters()).difference(*own.values()), as_they_are)
     for layer in reversed(layers):
         shard(layer, own.pop(layer), as_autocast if matrices.pop(layer) else as_they_are)
+    _keep_own_forward_working(inner_model(model), kind)
     count_exchanges(model)
     setattr(inner_model(model), _MARK, True)
     return model
+
+
+def _keep_own_forward_working(model: Any, device: str) -> None:
+    """Layers that are gathered in bf16 need autocast, also when the user calls `forward` or `generate`."""
+    forward = model.base_model.forward
+
+    @functools.wraps(forward)
+    def under_autocast(*args: Any, **kwargs: Any) -> Any:
+        if not is_mixed(model) or torch.is_autocast_enabled(device):
+            return forward(*args, **kwargs)
+        with torch.autocast(device, torch.bfloat16, cache_enabled=False):
+            return forward(*args, **kwargs)
+
+    model.base_model.forward = under_autocast
 
 
 @torch.no_grad()

@@ -142,6 +142,25 @@ def test_a_shard_of_any_family_computes_as_the_whole_model_does_in_bf16(name, tm
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+def test_a_sharded_model_in_bf16_can_still_be_called_directly(name, tmp_path, monkeypatch):
+    model, whole = (tiny_model(name, initializer_range=0.02) for _ in range(2))
+    model.gradient_checkpointing_enable()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", INTERFACE)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        tokens = torch.arange(3, 12)[None]
+        found = shard_model(use_mixed_precision(model)).train()(tokens, use_cache=False).logits
+        found.sum().backward()
+        assert (
+            found.dtype == torch.float32
+            and relative_error(found.detach(), whole(tokens).logits.detach()) < 0.02
+        )
+        assert model.eval().generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 11)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def resident(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 

@@ -39,7 +39,7 @@ def use_mixed_precision(model: Model) -> Model:
 
     The weights keep their dtype, so fp32 weights serve as master weights. Copies of the model inherit the
     setting. The model's own `forward` and `generate` are not affected, unless `shard_model` shards it, before
-    or after this call: its layers' matrices are then gathered in bf16, so those two need autocast as well.
+    or after this call: its layers' matrices are then gathered in bf16, and they compute in that there too.
 
     Args:
         model: a causal language model from transformers, which may be wrapped by PEFT.
