@@ -62,6 +62,8 @@ def shrunk(config):
     settings |= {name: value for name, value in hybrids.items() if name in config.to_dict()}
     if config.model_type in ("lfm2", "lfm2_moe"):  # By default they have only attention, or no layers.
         settings["layer_types"] = ["conv", "full_attention"] * 2
+    if config.model_type == "granitemoehybrid":  # By default it has no attention.
+        settings["layer_types"] = ["mamba", "attention"] * 2
     if config.model_type == "mamba2":
         settings["head_dim"] = 32
     if hasattr(config, "is_decoder"):
