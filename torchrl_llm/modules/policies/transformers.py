@@ -34,9 +34,9 @@ class TransformersPolicy(BasePolicy):
     - `("text", "response")`: the decoded response, without the stop token.
     - `finish_reason`: `"stop_token"`, `"stop_string"` or `"length"`.
     - `temperature` and `policy_version`: scalars.
-    - With `top_k` or `top_p`, those two as scalars, and the tokens that each draw was among: `("kept",
-    "counts")`
-      has their number for each response token, and `("kept", "tokens")` has their ids, end to end.
+    - `top_k` and `top_p`: scalars, if either is set. A row then has the next two as well.
+    - `("kept", "counts")`: `[response tokens]`, how many tokens each draw was among.
+    - `("kept", "tokens")`: their ids, end to end.
 
     Args:
         model: a causal language model from transformers.
