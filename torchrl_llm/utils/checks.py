@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 
+KEPT_CAP = 512
+"""The `top_k` that a `top_p` brings if it comes alone, so that the kept tokens can be stored."""
+
 # The extras whose package has another name.
 _PACKAGES = {"4bit": "bitsandbytes", "ifeval": "langdetect", "math": "math_verify"}
 

@@ -9,11 +9,11 @@ import yaml
 from transformers import LlamaConfig
 
 from torchrl_llm.cli import main
-from torchrl_llm.modules.policies.base import KEPT_CAP
 from torchrl_llm.trainers import load_config, load_run, parts
 from torchrl_llm.trainers.factories.sampler.lengths import longest_prompt, max_model_len
 from torchrl_llm.trainers.factories.sampler.notices import sampling_notices
 from torchrl_llm.trainers.runs.record import allowed_changes
+from torchrl_llm.utils.checks import KEPT_CAP
 
 
 @pytest.mark.parametrize(

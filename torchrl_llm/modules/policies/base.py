@@ -33,13 +33,10 @@ from ...data.rows import (
     stack_rows,
     token_ids,
 )
-from ...utils.checks import check_count, check_format, check_number, check_truncation
+from ...utils.checks import KEPT_CAP, check_count, check_format, check_number, check_truncation
 from ..model.limits import check_ids, check_length, check_model
 from .requests import Backend, Distribution, Request, StopRules
 from .session import OpenSession, Session
-
-KEPT_CAP = 512
-"""The `top_k` that a `top_p` brings if it comes alone, so that the kept tokens can be stored."""
 
 
 class BasePolicy(TensorDictModuleBase):

@@ -7,7 +7,14 @@ from typing import Any
 
 from ...rewards.answers import FORMATS
 from ...tasks.registry import get_task
-from ...utils.checks import check_choice, check_count, check_number, check_staleness, check_truncation
+from ...utils.checks import (
+    KEPT_CAP,
+    check_choice,
+    check_count,
+    check_number,
+    check_staleness,
+    check_truncation,
+)
 from ..factories.data import answer_format, uses_tasks_reward
 from .schema import Config
 
@@ -32,15 +39,12 @@ _NOT_NEGATIVE = (
     "train.lr train.weight_decay loss.likelihood_coeff rethink.probability ray.gpus"
 )
 
-IMPLIED_TOP_K = 512
-"""The policies' `KEPT_CAP`, which cannot be imported without torch."""
-
 
 def with_implied_top_k(config: Config) -> Config:
     """The config as a run uses and records it: training stores the kept tokens, so `top_p` needs a limit."""
     if config.rollout.top_p == 1 or config.rollout.top_k is not None:
         return config
-    return replace(config, rollout=replace(config.rollout, top_k=IMPLIED_TOP_K))
+    return replace(config, rollout=replace(config.rollout, top_k=KEPT_CAP))
 
 
 def validate(config: Config) -> None:
