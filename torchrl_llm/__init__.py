@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .envs.transforms.templates import ThinkingTemplate as ThinkingTemplate
     from .envs.transforms.tools import Tools as Tools
     from .envs.transforms.tools import calculator as calculator
+    from .modules.cpu.choice import use_cpu_kernels as use_cpu_kernels
     from .modules.log_probs import compute_log_probs as compute_log_probs
     from .modules.model.patching import use_mixed_precision as use_mixed_precision
     from .modules.policies.session import Session as Session
@@ -78,6 +79,7 @@ _MODULES = {
     "policy_objective": "objectives.objectives",
     "shard_model": "modules.sharding",
     "start_ray": "collectors.ray",
+    "use_cpu_kernels": "modules.cpu.choice",
     "use_mixed_precision": "modules.model.patching",
 }
 __all__ = list(_MODULES)

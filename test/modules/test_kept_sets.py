@@ -46,8 +46,8 @@ def make_model(name):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "phi", "lfm2", "bloom", "own logits"])
 def test_log_probs_entropies_and_their_gradient_match_the_formula(name, monkeypatch):
     # Some chunks then take a few rows of the head, and others all of it.
-    monkeypatch.setattr("torchrl_llm.modules.model.head._CHUNK_LOGITS", 1)
-    monkeypatch.setattr("torchrl_llm.modules.model.head._MIN_CHUNK_TOKENS", 5)
+    monkeypatch.setattr("torchrl_llm.modules.scores._CHUNK_LOGITS", 1)
+    monkeypatch.setattr("torchrl_llm.modules.scores._MIN_CHUNK_TOKENS", 5)
     model, rng = make_model(name), random.Random(1)
     rows = truncate(random_tree_rows(rng, 10), rng, sizes=(1, 1, 2, 2, 3, 5, 9, 260))
     expected = [torch.cat([of(model, one) for one in rows]) for of in (plain_log_probs, plain_entropy)]

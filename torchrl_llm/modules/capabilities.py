@@ -3,10 +3,11 @@
 There is no list of supported architectures. At a model's first use, a probe runs three short rows through its
 ordinary forward pass, and compares the logits with those of each fast path:
 
-1. the output head computed in chunks, with the model's own logit scale and soft cap;
-2. rows packed into a prefix tree, with whole rows for any layers that mix tokens outside attention;
-3. decoding on shared pages of keys and values or, if that fails, on the model's own cache;
-4. on CUDA, a decode step that is captured as a graph.
+1. on a CPU, fused kernels in place of the modules that they match;
+2. the output head computed in chunks, with the model's own logit scale and soft cap;
+3. rows packed into a prefix tree, with whole rows for any layers that mix tokens outside attention;
+4. decoding on shared pages of keys and values or, if that fails, on the model's own cache;
+5. on CUDA, a decode step that is captured as a graph.
 
 A path that raises or gives other logits is not used, so an unknown architecture is slower but not wrong.
 """
@@ -26,6 +27,7 @@ from .attention.kept import Carry, KeptPrefix
 from .attention.mixers import finding_mixers
 from .attention.passes import PaddedPass, Pass, TreePass, input_device
 from .attention.tree import PrefixTree
+from .cpu.choice import choice_of, stop_fusing
 from .decoding.decoder import Decoder, Row
 from .decoding.graphs import Graphs
 from .decoding.paged import PagedDecoder
@@ -135,14 +137,19 @@ class _Probe:
         rows = np.random.default_rng(0).integers(max(1, vocabulary // 8), vocabulary // 2 + 1, (3, length))
         rows[1, :_PROMPT_TOKENS] = rows[0, :_PROMPT_TOKENS]
         self._rows = [rows[0], rows[1], rows[2, :-1]]
-        with patched(model, packed=False):
+        with patched(model, packed=False, kernels=False):
             self._expected = [self._plain_logits(row) for row in self._rows]
         if any(logits.isnan().any() for logits in self._expected):
             raise ValueError(f"{type(model).__name__} gives NaN logits: its weights are damaged or overflow")
 
     def capabilities(self) -> ModelCapabilities:
         name = type(self._model).__name__
-        if reason := _why_it_fails(self._check_padding, None):
+        reason, choice = _why_it_fails(self._check_padding, None), choice_of(self._model)
+        if (with_kernels := reason) and choice and choice.is_fused:
+            stop_fusing(self._model)
+            if not (reason := _why_it_fails(self._check_padding, None)):
+                logger.warning("%s runs without fused kernels, which is slower: %s", name, with_kernels)
+        if reason:
             raise ValueError(f"{name} does not behave as a causal language model in a batch: {reason}")
         logit_map = self._fit_logit_map()
         if logit_map and _why_it_fails(self._check_padding, logit_map):
@@ -185,7 +192,7 @@ class _Probe:
         fitted = []
 
         def fit() -> None:
-            with torch.enable_grad(), patched(self._model, packed=False):
+            with torch.enable_grad(), patched(self._model, packed=False, kernels=False):
                 logits = self._plain_logits(self._rows[0])[0]
             scale, top = (logits[0] / known[0]).item(), logits[1].item()
             logit_map = LogitMap(scale, top if top < 2.0**20 else None)

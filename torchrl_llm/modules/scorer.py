@@ -6,8 +6,8 @@ kept until they are done (attention/kept.py).
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,12 +21,14 @@ from .attention.kept import Carry, KeptPrefix
 from .attention.passes import PaddedPass, Pass, TreePass, input_device
 from .attention.tree import PrefixTree
 from .capabilities import find_capabilities
+from .cpu.linear import adding_in_place, casting_once, is_plain_lookup
+from .cpu.matching import eager_modules
 from .fitting import Failure, FittedBudget, Refitted, gradient_apart, tell
 from .lockstep import BACKWARD, FORWARD, Action, mesh_of, of_all_ranks, run_in_step
 from .micro_batches import Step, plan_passes
 from .model.head import Head
 from .model.limits import check_ids, check_length
-from .model.patching import Context, patched
+from .model.patching import Context, patched, replaced
 
 LossOf = Callable[[list[int], Sequence[Tensor]], Tensor]
 """From the indices of a micro-batch's requests, and their scores, to a scalar."""
@@ -131,7 +133,7 @@ class Scorer:
             steps = self._plan(requests, budget, keeps_graphs=False)
             loss_of = begin([step.rows for step in steps if step.end is None])
             try:
-                with gradient_apart(self._model, parameters):
+                with gradient_apart(self._model, parameters), _adding_rows(self._model):
                     self.tokens_run += self._run(requests, steps, budget, loss_of, True, context)
                 break
             except Refitted as refitted:
@@ -172,6 +174,7 @@ class Scorer:
         prefixes: list[tuple[KeptPrefix, Tensor]] = []
         losses: list[Tensor] = []
         sizes: list[int] = []
+        is_whole = mesh_of(self._model) is None
 
         def forward(step: Step) -> None:
             carry = Carry([prefix for prefix, _ in prefixes], step.starts)
@@ -196,7 +199,8 @@ class Scorer:
 
         def backward() -> None:
             if (loss := losses.pop()).requires_grad:
-                loss.backward()
+                with adding_in_place(is_whole):
+                    loss.backward()
 
         def idle() -> Tensor:
             with (backward_context or nullcontext)():
@@ -211,7 +215,10 @@ class Scorer:
             actions.append(((FORWARD, functools.partial(forward, step)), step))
             if backward_context is not None and step.end is None:
                 actions += [((BACKWARD, backward), one) for one in (step, *step.completes)]
-        place = run_in_step(self._model, [action for action, _ in actions], idle, release)
+        # Whoever checkpoints activations has no memory for a second copy of the weights.
+        checkpoints = any(vars(one).get("gradient_checkpointing") for one in self._model.modules())
+        with casting_once(is_whole and not checkpoints):
+            place = run_in_step(self._model, [action for action, _ in actions], idle, release)
         failure = None if place is None else self._failure(requests, actions[place][1])
         if failures := [one for one in of_all_ranks(self._model, failure) if one is not None]:
             raise budget.lowered(failures) if budget else AdvisedOutOfMemory(_WHOLE_BATCH)
@@ -276,6 +283,17 @@ def _distinct(
     keys[2, has_set] ^= np.concatenate([one.hashes for one in parts]).view(np.int64)
     _, distinct, spread = np.unique(keys, axis=1, return_index=True, return_inverse=True)
     return distinct, spread, sets.take((has_set.cumsum() - 1)[distinct[has_set[distinct]]])
+
+
+@contextmanager
+def _adding_rows(model: nn.Module) -> Iterator[None]:
+    """On a CPU, have each pass add only its own tokens' rows to the embeddings' gradient."""
+    embeddings = model.get_input_embeddings()  # type: ignore[operator]
+    is_sparse = is_plain_lookup(embeddings) and embeddings in eager_modules(model)
+    if is_sparse and embeddings.weight.grad is None:
+        embeddings.weight.grad = torch.zeros_like(embeddings.weight)
+    with replaced(embeddings, "sparse", True) if is_sparse else nullcontext():
+        yield
 
 
 def _zero(scores: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from ..cpu.attention import takes
+
 IMPLEMENTATION = "torchrl_llm"
 
 # Arguments that carry nothing beyond what the mask and the position ids say.
@@ -55,12 +57,17 @@ class Layout(Protocol):
         """[tokens, heads, width] each -> [tokens, heads, width]."""
 
 
+is_fused: ContextVar[bool] = ContextVar("is_fused", default=False)
+"""Set by `patched`: whether the passes that begin now may use our own kernel for CPUs."""
+
+
 class Mask:
     """Stands in for an attention mask. It holds a pass's layout, and which positions a layer may see."""
 
     def __init__(self, layout: Layout, rule: Callable[..., Tensor]) -> None:
         self.layout = layout
         self.rule = rule
+        self._is_fused = is_fused.get()
         self._biases: dict[torch.dtype, Tensor] = {}
 
     def __getitem__(self, index: Any) -> "Mask":
@@ -68,6 +75,9 @@ class Mask:
         if not all(one in (slice(None), slice(0, None)) for one in index):
             raise NotImplementedError("its attention takes a part of the mask")
         return self
+
+    def takes_key_runs(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> bool:
+        return self._is_fused and scores.softcap is None and takes(query, key, value)
 
     def first_seen(self, length: int, device: torch.device) -> np.ndarray:
         """For each position, the first one that a query there sees. It must see all from there to itself."""

@@ -13,11 +13,13 @@ with a sliding window, and CUDA's flash kernel, have plans of their own, in whic
 
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..cpu.attention import KeyRuns
 from .tree import Branch, PrefixTree
 
 # A tile with a window has this many queries: enough for the kernel, and few beside the window's width.
@@ -84,6 +86,19 @@ def by_subtree(tree: PrefixTree) -> list[Tile]:
         tiles.append(Tile(queries, slice(first, last), first < own, merges=bool(is_covered[queries].any())))
         is_covered[queries] = True
     return tiles
+
+
+def as_key_runs(tree: PrefixTree, first_seen: np.ndarray) -> KeyRuns:
+    """All of `by_subtree`'s tiles, for the kernel that takes them in one call."""
+    own = len(tree.tokens)
+    positions = np.zeros(1 + max(int(branch.path.max()) for branch in tree.branches), dtype=np.int64)
+    for branch in tree.branches:
+        positions[branch.path] = np.arange(len(branch.path))
+    tiles: list[Any] = [(tile.keys, tile.queries) for tile in by_subtree(tree)]
+    runs = [
+        (keys.start, keys.stop - keys.start, positions[keys.start], of.start, of.stop) for keys, of in tiles
+    ]
+    return KeyRuns(np.array(runs), np.stack([np.arange(own), first_seen[tree.positions], tree.positions], 1))
 
 
 def by_window(tree: PrefixTree, first_seen: np.ndarray, device: torch.device) -> list[Tile]:

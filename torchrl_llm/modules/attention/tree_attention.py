@@ -4,12 +4,14 @@ No mask over the tree is made, and memory is linear in its nodes. The work is cu
 kernel computes each (kernels.py), and a query's tiles are merged by their log-sum-exps. A sink is one more
 term of that sum, so it needs nothing of the kernel.
 
+On a CPU, a kernel of our own takes all tiles in one call (cpu/attention.py).
+
 A fused kernel is tried once on the device, forward and backward, before it is trusted.
 """
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...utils.memory import is_out_of_memory
+from ..cpu.attention import KeyRuns
 from .interface import Mask, Scores
 from .kernels import CpuFlash, CudaEfficient, CudaFlash, Gradients, Kernel, wide
-from .tiles import Tile, by_branch, by_subtree, by_window, sliding_window
+from .tiles import Tile, as_key_runs, by_branch, by_subtree, by_window, sliding_window
 from .tree import PrefixTree
 
 _WIDEST_FLASH_HEAD = 256
@@ -34,6 +37,7 @@ class TreeLayout:
         self._tree, self._device = tree, device
         self._length = max(len(branch.path) for branch in tree.branches)
         self._tiles: dict[tuple[int, type[Kernel]], list[Tile]] = {}
+        self._runs: dict[Any, KeyRuns] = {}
         self._rules: dict[Any, tuple[np.ndarray, int | None]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
@@ -41,6 +45,10 @@ class TreeLayout:
             first_seen = mask.first_seen(self._length, self._device)
             self._rules[mask.rule] = first_seen, sliding_window(first_seen)
         first_seen, window = self._rules[mask.rule]
+        if mask.takes_key_runs(query, key, value, scores):
+            if mask.rule not in self._runs:
+                self._runs[mask.rule] = as_key_runs(self._tree, first_seen)
+            return attend_to_runs(query, key, value, self._runs[mask.rule], scores)
         width = value.shape[2]
         padded = -(-max(width, query.shape[2]) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
         dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype))
@@ -53,10 +61,17 @@ class TreeLayout:
             if (name := (id(first_seen), kind)) not in self._tiles:
                 self._tiles[name] = _plan(kind, self._tree, first_seen, self._device)
             inputs = (_fitted(one.to(dtype), padded) for one in (query, key, value))
-            output = _Attention.apply(
-                *inputs, scores.sinks, [kind(tile, scores) for tile in self._tiles[name]]
-            )
+            kernels = [kind(tile, scores) for tile in self._tiles[name]]
+            passes = functools.partial(_forward, kernels), functools.partial(_backward, kernels)
+            output = _Attention.apply(*inputs, scores.sinks, *passes)
         return output if width == padded else output[:, :, :width].contiguous()
+
+
+def attend_to_runs(query: Tensor, key: Tensor, value: Tensor, runs: KeyRuns, scores: Scores) -> Tensor:
+    if scores.sinks is None and not torch.is_grad_enabled():
+        return runs.forward(scores.scale, query, key, value)[0]
+    passes = functools.partial(runs.forward, scores.scale), functools.partial(runs.backward, scores.scale)
+    return _Attention.apply(query, key, value, scores.sinks, *passes)
 
 
 def _fitted(states: Tensor, width: int) -> Tensor:
@@ -140,15 +155,21 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernels: Sequence[Kernel]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        go: Callable,
+        go_back: Callable,
     ) -> Tensor:
-        output, total = _forward(kernels, query, key, value)
+        output, total = go(query, key, value)
         if sinks is not None:
             merged = torch.logaddexp(total, sinks.flatten().to(total.dtype))
             output, total = output.mul_((total - merged).exp_()[:, :, None]), merged
         output = output.to(query.dtype).contiguous().detach()  # Models may not change a view in place.
         ctx.save_for_backward(query, key, value, sinks, output, total)
-        ctx.kernels = kernels
+        ctx.go_back = go_back
         return output
 
     @staticmethod
@@ -156,12 +177,12 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, sinks, output, total = ctx.saved_tensors
         with torch.autocast(grad.device.type, enabled=False):
-            gradients = _backward(ctx.kernels, grad.contiguous(), inputs, output, total)
+            gradients = ctx.go_back(grad.contiguous(), inputs, output, total)
         of_sinks = None
         if ctx.needs_input_grad[3]:
             mean = (grad.to(total.dtype) * output).sum(-1)
             of_sinks = -((sinks.flatten() - total).exp() * mean).sum(0).view_as(sinks)
-        return *gradients, of_sinks, None
+        return *gradients, of_sinks, None, None
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from ..attention.passes import run_layout
 from ..model.head import Head
 from .decoder import Decoder, Row, upload
 from .graphs import Graphs
+from .key_runs import PageRuns
 from .pages import PAGE, PageTree, Path
 from .pool import PagePool
 from .prefill import JoinedLayout, PrefillLayout
@@ -48,6 +49,7 @@ class PagedDecoder(Decoder):
         self._most_busy = self._most_rows = self._steps_left = 0
         self._shape: Shape
         self._integers: Tensor
+        self._runs: PageRuns | None = None
 
     def missing(self, context: Context) -> int:
         return len(context) - self._tree.longest(context)[1]
@@ -101,6 +103,7 @@ class PagedDecoder(Decoder):
             self.graphs.clear()
         if plan:
             self._shape, integers = plan.shape, plan.integers()
+            self._runs = None if self._is_static else PageRuns(self._paths)
             self._integers = (
                 self.graphs.load(plan.shape, integers) if self.graphs else upload(integers, self.device)
             )
@@ -121,8 +124,11 @@ class PagedDecoder(Decoder):
             return torch.empty(0)
         return self.graphs.run(self._decode) if self.graphs else self._decode()
 
+    def _layout(self) -> StepLayout:
+        return StepLayout(self._pool, self._shape, self._integers, self._runs)
+
     def _decode(self) -> Tensor:
-        layout = StepLayout(self._pool, self._shape, self._integers)
+        layout = self._layout()
         return run_layout(self._model, self._head, self._head.logits, layout, layout.tokens, layout.positions)
 
     def _run(self, new: dict[Context, Path], cached: dict[Context, int]) -> tuple[Tensor, Tensor]:
@@ -131,7 +137,7 @@ class PagedDecoder(Decoder):
             self._pool, list(new), list(new.values()), [cached[c] for c in new], self.device
         )
         self.prefilled += len(prefill.tokens)
-        steps = [StepLayout(self._pool, self._shape, self._integers)] if self.rows else []
+        steps = [self._layout()] if self.rows else []
         layouts: list[StepLayout | PrefillLayout] = [*steps, prefill]
         sizes = [len(layout.tokens) for layout in layouts]
 

@@ -25,7 +25,6 @@ from .paged import Context, PagedDecoder
 from .pages import Page, Path
 from .plain import cache_in
 from .prefill import PrefillLayout
-from .steps import StepLayout
 
 State = list[Tensor]
 """The tensors of a model's cache, without keys and values. Each has the rows as its first dimension."""
@@ -96,7 +95,7 @@ class RecurrentDecoder(PagedDecoder):
             self.graphs.clear()
 
     def _decode(self) -> Tensor:
-        layout = StepLayout(self._pool, self._shape, self._integers)
+        layout = self._layout()
         state = [one[: self._shape.rows] for one in self._batch]
         inputs = layout.tokens[:, None], layout.positions[:, None]
         logits, after = self._forward(layout, *inputs, self._head.logits, state)

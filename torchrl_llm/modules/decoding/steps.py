@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..attention.interface import Mask, Scores
+from .key_runs import PageRuns
 from .pages import PAGE, Page, Path
 from .pool import PagePool
 
@@ -113,18 +114,23 @@ def _rounded_up(count: int, digits: int = 2) -> int:
 class StepLayout:
     """The `Layout` of a plan's next step. Making it advances the step counter in `integers`.
 
+    Args:
+        runs: the same pages for our kernel, on a CPU.
+
     Attributes:
         tokens: `[rows]`, the first entries of `integers`, which the caller fills.
         positions: `[rows]`.
     """
 
-    def __init__(self, pool: PagePool, shape: Shape, integers: Tensor) -> None:
-        self._pool, self._shape, self._layer = pool, shape, 0
+    def __init__(self, pool: PagePool, shape: Shape, integers: Tensor, runs: PageRuns | None) -> None:
+        self._pool, self._shape, self._runs, self._layer = pool, shape, runs, 0
         rows = shape.rows
         sizes = [rows, 1, rows, rows * PAGE, 3 * rows * shape.width, 4 * (shape.cells + 1)]
         self.tokens, step, positions, slots, tables, cells = integers.split(sizes)
         self.positions, slots = positions + step, slots.view(rows, PAGE).index_select(1, step).squeeze(1)
         step.add_(1)
+        if runs is not None:
+            runs.begin_step(self.positions)
         self._slots = slots // PAGE, slots % PAGE
         self._table, starts, ends = tables.view(3, rows, -1, 1)
         self._cells = cells.view(4, -1, 1, 1)
@@ -136,6 +142,8 @@ class StepLayout:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
         keys, values = self._pool.write(self._layer, *self._slots, key, value)
         self._layer += 1
+        if self._runs is not None and mask.takes_key_runs(query, key, value, scores):
+            return self._runs.attend(query, keys, values, mask, scores)
         rows, heads, _ = query.shape
         of_queries, of_weights, to_rows = self._indices(key.shape[1], heads // key.shape[1])
         products = self._times(query.flatten(0, 1).index_select(0, of_queries), keys.mT)

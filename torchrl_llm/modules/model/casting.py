@@ -30,7 +30,7 @@ def autocast_weights(model: Any) -> list[str]:
         weights, uses = dict(model.named_parameters()), _Uses()
         with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             tokens = torch.ones(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
-            with patched(model, packed=False), uses:
+            with patched(model, packed=False, kernels=False), uses:
                 model(input_ids=tokens, use_cache=False)
         head = linear_head(model)
         rounded = uses.rounded - uses.others - {id(one) for one in (head.parameters() if head else ())}

@@ -1,7 +1,8 @@
 """Changes how the user's model runs for the length of one pass, and puts everything back afterwards.
 
 Sampling and scoring must see the same distribution, so both run the model inside `patched`: with dropout off,
-with our attention if rows are packed, and under autocast if `use_mixed_precision` was called.
+with our attention if rows are packed, under autocast if `use_mixed_precision` was called, and on a CPU with
+the kernels that were chosen for it.
 """
 
 import functools
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..attention.interface import IMPLEMENTATION
+from ..attention.interface import IMPLEMENTATION, is_fused
+from ..cpu.choice import Choice, choice_of
+from ..cpu.matching import fast_forwards
 from ..lockstep import mesh_of
 from .weights import inner_model
 
@@ -86,12 +89,15 @@ def compute_dtype(model: nn.Module) -> torch.dtype:
 
 
 @contextmanager
-def patched(model: nn.Module, *, packed: bool) -> Iterator[None]:
+def patched(model: nn.Module, *, packed: bool, kernels: bool = True) -> Iterator[None]:
     """Prepare the model for sampling or scoring. If `packed`, its attention is replaced with ours.
 
-    Dropout is off, but activation checkpointing stays on where the user enabled it.
+    Dropout is off, but activation checkpointing stays on where the user enabled it. Without `kernels`, all
+    modules compute with their own code.
     """
-    with deterministic(model, packed), ExitStack() as stack:
+    choice = choice_of(model) if kernels else None
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    with deterministic(model, packed), _on_kernels(model, choice, head), ExitStack() as stack:
         if mixed := is_mixed(model):
             # The cache ends as a bf16 copy of the model. Sampling gains from it, by making many passes here.
             caches = not torch.is_grad_enabled() and mesh_of(model) is None
@@ -101,7 +107,7 @@ def patched(model: nn.Module, *, packed: bool) -> Iterator[None]:
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                 own = layer._gradient_checkpointing_func
-                checkpoint = functools.partial(_checkpoint, layer, packed, mixed, own)
+                checkpoint = functools.partial(_checkpoint, layer, packed, mixed, choice, own)
                 stack.enter_context(replaced(layer, "_gradient_checkpointing_func", checkpoint))
                 # A layer checkpoints only in training mode, and only when gradients are on.
                 stack.enter_context(replaced(layer, "training", torch.is_grad_enabled()))
@@ -135,6 +141,20 @@ def deterministic(root: nn.Module, packed: bool) -> Iterator[None]:
             # The public setter also rewrites every sub-config, which could not be undone one by one.
             stack.enter_context(replaced(config, "_attn_implementation_internal", IMPLEMENTATION))
         yield
+
+
+@contextmanager
+def _on_kernels(root: nn.Module, choice: Choice | None, head: nn.Module | None = None) -> Iterator[None]:
+    forwards = {} if choice is None else dict(fast_forwards(root, choice, head))
+    token = is_fused.set(choice is not None and choice.is_fused)
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        is_fused.reset(token)
+        for module in forwards:
+            vars(module).pop("forward", None)
 
 
 def expert_stacks(module: nn.Module) -> dict[str, Tensor]:
@@ -177,6 +197,7 @@ def _checkpoint(
     layer: nn.Module,
     packed: bool,
     mixed: bool,
+    choice: Choice | None,
     checkpoint: Callable,
     forward: Callable,
     /,
@@ -186,10 +207,11 @@ def _checkpoint(
     # The backward pass repeats the layer after `patched` has exited, so the repeat patches it again.
     as_now = repeat_context.get()(layer)
     if vars(layer).get(_COMPILED):
-        forward = torch.compile(forward, dynamic=True)
+        forward, choice = torch.compile(forward, dynamic=True), None
 
     def repeatable(*args: Any, **kwargs: Any) -> Any:
-        with deterministic(layer, packed), _casting_experts(layer) if mixed else nullcontext(), as_now():
+        casting = _casting_experts(layer) if mixed else nullcontext()
+        with deterministic(layer, packed), _on_kernels(layer, choice), casting, as_now():
             return forward(*args, **kwargs)
 
     return checkpoint(repeatable, *args, **kwargs)

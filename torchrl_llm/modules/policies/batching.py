@@ -26,7 +26,6 @@ from ..micro_batches import Budget
 from ..model.casting import CastWeights
 from ..model.head import Head
 from ..model.patching import patched
-from ..model.products import sampling_products
 from .requests import Request
 from .sampling import Draws
 
@@ -91,11 +90,7 @@ class ContinuousBatcher:
     def advance(self) -> list[Request]:
         self._casts = self._casts or CastWeights(self._model)
         deadline = time.monotonic() + _SECONDS
-        with (
-            self._casts.in_place(),
-            patched(self._model, packed=self._decoder.is_packed),
-            sampling_products(self._model),
-        ):
+        with self._casts.in_place(), patched(self._model, packed=self._decoder.is_packed):
             while not (finished := self._step()) and not self._wake.is_set() and time.monotonic() < deadline:
                 pass
         return finished

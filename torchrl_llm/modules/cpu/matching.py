@@ -1,0 +1,211 @@
+"""Finds the modules of a model that a fused kernel can stand in for, and makes their new `forward`.
+
+Names only suggest candidates. A candidate is run on made-up numbers from tiny to huge, without its weights, and
+is replaced if its result and gradient are the kernel's. So a norm that subtracts the mean, or a gate with a
+clamp, keeps its own code. So does a call with arguments that the trial did not have.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .choice import Choice
+from .layers import ACTIVATIONS, gated, rms_norm, rotated
+from .library import is_plain
+from .linear import linear_forward
+
+Forward = Callable[..., Any]
+
+_GATES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_ROTARY = "apply_rotary_pos_emb"
+
+# For each module that has been tried: what it was made of then, and the function for its `forward`, if any.
+_tried: "weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Forward | None]]" = weakref.WeakKeyDictionary()
+
+
+def fast_forwards(
+    root: nn.Module, choice: Choice, head: nn.Module | None
+) -> Iterator[tuple[nn.Module, Forward]]:
+    """Yield each module that can run faster, with its new `forward`. One that already has its own is left out."""
+    rebound = functools.cache(_with_fused_rotary)
+    for module in eager_modules(root):
+        if "forward" in vars(module) or module is head:
+            continue
+        if type(module) is nn.Linear:
+            yield module, functools.partial(linear_forward, module, choice)
+        elif choice.is_fused and (forward := rebound(type(module).forward) or _fused(module)):
+            yield module, MethodType(forward, module)
+
+
+def eager_modules(root: nn.Module) -> Iterator[nn.Module]:
+    """Those outside compiled code, which has its own fusions."""
+    modules = list(root.modules())
+    compiled = [one for one in modules if one._compiled_call_impl or "_orig_mod" in one._modules]
+    inside = {one for module in compiled for one in module.modules()}
+    return (module for module in modules if module not in inside)
+
+
+def _fused(module: nn.Module) -> Forward | None:
+    children = module._modules
+    if not children and list(module._parameters) == ["weight"]:
+        find, parts = _as_norm, []
+    elif names := next((names for names in _GATES if names[0] in children), None):
+        find, parts = (
+            functools.partial(_as_gate, names),
+            [one for name, one in children.items() if name not in names],
+        )
+    else:
+        return None
+    # The activation is no longer called, so nothing may hang on it.
+    if any(one is None or _has_hooks(one) or "forward" in vars(one) or one._parameters for one in parts):
+        return None
+    made_of = [type(module).forward, *parts]
+    if module not in _tried or _tried[module][0] != made_of:
+        _tried[module] = made_of, _trial(find, module)
+    return _tried[module][1]
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return any(hooks)
+
+
+def _trial(find: Callable[[Any], Any], candidate: Any) -> Any:
+    # The hooks keep a trial out of the count of a checkpointed layer's saved tensors.
+    apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), apart:
+        try:
+            return find(candidate)
+        except Exception:  # An unknown architecture may raise anything.
+            return None
+
+
+def _numbers(seed: int, *shape: int) -> Tensor:
+    """The slices of the dimension before the last range in size from 1e-4 to 1e4."""
+    with torch.device("cpu"):
+        numbers = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+        return (numbers * torch.logspace(-4, 4, shape[-2], dtype=torch.float32)[:, None]).requires_grad_()
+
+
+def _agree(own: Tensor, ours: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """Whether the results and their gradients are equal but for rounding, in each row."""
+    if own.shape != ours.shape or own.dtype != ours.dtype:
+        return False
+    grad = _numbers(9, *own.shape).detach().sign()
+    both = [(one, *torch.autograd.grad(one, inputs, grad, retain_graph=True)) for one in (own, ours)]
+    return all(((a - b).norm(dim=-1) <= 2e-5 * a.norm(dim=-1)).all() for a, b in zip(*both, strict=True))
+
+
+def _stand_in(module: nn.Module, **children: Any) -> Any:
+    twin = copy.copy(module)
+    vars(twin).update(_parameters=dict(module._parameters), _modules=module._modules | children)
+    return twin
+
+
+def _epsilon(norm: nn.Module) -> float:
+    return float(vars(norm).get("variance_epsilon", vars(norm).get("eps")))
+
+
+def _as_norm(norm: nn.Module) -> Forward | None:
+    epsilon, twin, (width,) = _epsilon(norm), _stand_in(norm), norm.weight.shape  # type: ignore[misc]
+    states, weight = _numbers(0, 2, 9, width), _numbers(1, 3, width)[1].detach().requires_grad_()
+    twin._parameters["weight"] = weight
+    own = twin.forward(states)
+    for offset in (0.0, 1.0):
+        if _agree(own, rms_norm(states, weight, offset, epsilon), (states, weight)):
+            # Norms differ in where they round, so bf16 is taken only from those that round as the kernel does.
+            dtypes = [(torch.float32, torch.float32)]
+            for dtype in (torch.float32, torch.bfloat16):
+                twin._parameters["weight"], rounded = weight.to(dtype), states.bfloat16()
+                own, ours = twin.forward(rounded), rms_norm(rounded, twin.weight, offset, epsilon)
+                if own.dtype == ours.dtype and (own == ours).float().mean() > 0.99:
+                    dtypes.append((torch.bfloat16, dtype))
+            return functools.partial(_norm_forward, offset, dtypes)
+    return None
+
+
+def _norm_forward(offset: float, dtypes: list[Any], norm: Any, *args: Any, **kwargs: Any) -> Any:
+    weight = norm.weight
+    if len(args) == 1 and not kwargs and _can_fuse(states := args[0], weight):
+        if (states.dtype, weight.dtype) in dtypes and states.shape[-1:] == weight.shape:
+            return rms_norm(states, weight, offset, _epsilon(norm))
+    return type(norm).forward(norm, *args, **kwargs)
+
+
+def _can_fuse(*tensors: Any) -> bool:
+    return not torch.compiler.is_compiling() and all(map(is_plain, tensors))
+
+
+def _as_gate(names: tuple[str, ...], mlp: nn.Module) -> Forward | None:
+    states, gate, up = (_numbers(seed, 2, 17, 32) for seed in range(3))
+    # These keep what each projection is given, and what is done with its result, in the final result.
+    projections = (lambda given: gate + given, lambda given: up - given, lambda given: given.flip(-1))
+    twin = _stand_in(mlp, **dict(zip(names, projections, strict=True)))
+    own = twin.forward(states)
+    forwards = (functools.partial(_gate_forward, names, activation) for activation in ACTIVATIONS)
+    return next((one for one in forwards if _agree(own, one(twin, states), (states, gate, up))), None)
+
+
+def _gate_forward(names: tuple[str, ...], activation: str, mlp: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and _can_fuse(states := args[0]):
+        gate_layer, up_layer, down_layer = (mlp._modules[name] for name in names)
+        gate, up = gate_layer(states), up_layer(states)
+        if _can_fuse(gate, up) and gate.shape == up.shape and gate.dtype == up.dtype:
+            return down_layer(gated(gate, up, activation))
+    return type(mlp).forward(mlp, *args, **kwargs)
+
+
+def _with_fused_rotary(forward: Any) -> Forward | None:
+    """A copy of a `forward`, decorators included, whose module seems to have our rotation. That is not changed."""
+    if not isinstance(forward, FunctionType):
+        return None
+    names, cells = forward.__globals__, forward.__closure__ or ()
+    if (inner := getattr(forward, "__wrapped__", None)) is not None:
+        if (rebound := _with_fused_rotary(inner)) is None:
+            return None
+        cells = tuple(CellType(rebound) if cell == CellType(inner) else cell for cell in cells)
+    elif _ROTARY in forward.__code__.co_names and _is_rotary(own := names.get(_ROTARY)):
+        names = names | {_ROTARY: functools.partial(_rotary, own)}
+    else:
+        return None
+    twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    twin.__kwdefaults__ = forward.__kwdefaults__
+    return twin
+
+
+@functools.cache
+def _is_rotary(function: Any) -> bool:
+    return bool(_trial(_rotates_alike, function))
+
+
+def _rotates_alike(function: Forward) -> bool:
+    states = _numbers(0, 2, 4, 5, 24), _numbers(1, 2, 2, 5, 24)
+    tables = [_numbers(seed, 2, 5, 24).detach().sin() for seed in (2, 3)]
+    results = zip(function(*states, *tables), states, strict=True)
+    return all(_agree(own, rotated(given, *tables), [given]) for own, given in results)
+
+
+def _rotary(own: Forward, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 4 and not kwargs and _can_fuse(*args):
+        query, key, cos, sin = args
+        shapes = [(rows, *one.shape[2:]) for one in (query, key) for rows in (1, one.shape[0])]
+        fits = cos.ndim == 3 and cos.shape in shapes[:2] and cos.shape in shapes[2:] and cos.shape[2] % 2 == 0
+        if (
+            fits
+            and sin.shape == cos.shape
+            and sin.dtype == cos.dtype
+            and not (cos.requires_grad or sin.requires_grad)
+        ):
+            return rotated(query, cos, sin), rotated(key, cos, sin)
+    return own(*args, **kwargs)

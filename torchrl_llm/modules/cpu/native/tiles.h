@@ -1,0 +1,87 @@
+// The pieces of a matrix product on vectors. Attention is made of them too.
+#pragma once
+#include "vectors.h"
+
+// A tile of the result is summed in registers: so many rows, by up to so many vectors.
+constexpr Index STRIP = LANES == 16 ? 8 : 4, TILE_VECTORS = 3, TILE = TILE_VECTORS * LANES;
+
+// `STRIP` rows of a left factor. Their entries are read one by one, so they may lie in any order.
+struct Strip {
+  const float* data;
+  Index row_stride, step;
+};
+
+// A block of a matrix to fetch from memory, a line at a time, while an earlier block is multiplied.
+struct Ahead {
+  const char* data = nullptr;
+  Index rows = 0, stride = 0, bytes = 0, done = 0;
+
+  static Ahead of(const Tensor& matrix, Index top, Index height, Index first, Index width) {
+    height = smaller(height, matrix.size[0] - top), width = smaller(width, matrix.size[1] - first);
+    if (height <= 0 || width <= 0) return {};
+    Index size = matrix.address(1) - matrix.data;
+    const char* data = matrix.address(matrix.at(top, first));
+    if (matrix.stride[1] == 1) return {data, height, matrix.stride[0] * size, width * size};
+    return {data, width, matrix.stride[1] * size, height * size};
+  }
+
+  INLINE void fetch() {
+    if (rows <= 0) return;
+    __builtin_prefetch(data + done, 0, 2);
+    if ((done += 64) >= bytes) done = 0, data += stride, rows--;
+  }
+};
+
+template <int VECTORS>
+INLINE void multiply_tile(Strip left, const float* right, Index right_stride, Index depth, float* out,
+                          Index out_stride, bool adds, Ahead& given) {
+  Vector sums[STRIP][VECTORS] = {};
+  Ahead ahead = given;
+  auto step = [&]() __attribute__((always_inline)) {
+    Vector columns[VECTORS];
+    UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
+    UNROLLED for (int row = 0; row < STRIP; row++) {
+      Vector entry = all(left.data[row * left.row_stride]);
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] += entry * columns[v];
+    }
+    left.data += left.step, right += right_stride;
+  };
+  for (; depth >= 2 && ahead.rows > 0; depth -= 2) ahead.fetch(), step(), step();
+  given = ahead;
+  for (; depth > 0; depth--) step();
+  UNROLLED for (int row = 0; row < STRIP; row++)
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      float* to = out + row * out_stride + v * LANES;
+      store(to, adds ? sums[row][v] + load(to) : sums[row][v]);
+    }
+}
+
+// Write or add `[STRIP, depth]` x `[depth, columns]` to `out`. `columns` is rounded up to whole vectors.
+__attribute__((noinline)) static void multiply_strip(Strip left, const float* right, Index right_stride,
+                                                     Index depth, Index columns, float* out, Index out_stride,
+                                                     bool adds, Ahead& ahead) {
+  for (; columns > 0; columns -= TILE, right += TILE, out += TILE) {
+    if (columns > 2 * LANES) multiply_tile<3>(left, right, right_stride, depth, out, out_stride, adds, ahead);
+    else if (columns > LANES) multiply_tile<2>(left, right, right_stride, depth, out, out_stride, adds, ahead);
+    else multiply_tile<1>(left, right, right_stride, depth, out, out_stride, adds, ahead);
+  }
+}
+
+// Copy a block of a matrix, one of whose strides is 1, to rows of floats. Zeros fill up their last vector.
+static void pack(const Tensor matrix, Index top, Index rows, Index first, Index columns, float* to, Index stride) {
+  if (matrix.stride[1] == 1) {
+    for (Index row = 0; row < rows; row++)
+      for (Index column = 0; column < columns; column += LANES)
+        store(to + row * stride + column, matrix.read(matrix.at(top + row, first + column), columns - column));
+    return;
+  }
+  for (Index column = 0; column < columns; column += LANES)
+    for (Index row = 0; row < rows; row += LANES) {
+      Vector square[LANES];
+      UNROLLED for (int lane = 0; lane < LANES; lane++)
+        square[lane] = matrix.read(matrix.at(top + row, first + column + lane), column + lane < columns ? rows - row : 0);
+      transpose(square);
+      UNROLLED for (int lane = 0; lane < LANES; lane++)
+        if (row + lane < rows) store(to + (row + lane) * stride + column, square[lane]);
+    }
+}
