@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torchrl_llm as llm
 from torchrl_llm.modules.cpu.choice import resolved
 
-CHOICES = ["torch", "torch/layers:native", "onednn", "native", "amx"]
+CHOICES = ["torch", "torch/layers:native", "onednn", "native"]
 
 
 def main() -> None:

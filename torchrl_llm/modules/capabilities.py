@@ -7,7 +7,7 @@ ordinary forward pass, and compares the logits with those of each fast path:
 2. the output head computed in chunks, with the model's own logit scale and soft cap;
 3. rows packed into a prefix tree, with whole rows for any layers that mix tokens outside attention;
 4. decoding on shared pages of keys and values or, if that fails, on the model's own cache;
-5. on CUDA, a decode step that is captured as a graph.
+5. a decode step that is replayed, from a graph on CUDA and from a tape on a CPU.
 
 A path that raises or gives other logits is not used, so an unknown architecture is slower but not wrong.
 """
@@ -28,6 +28,7 @@ from .attention.mixers import finding_mixers
 from .attention.passes import PaddedPass, Pass, TreePass, input_device
 from .attention.tree import PrefixTree
 from .cpu.choice import choice_of, stop_fusing
+from .cpu.tapes import Tapes, is_watched
 from .decoding.decoder import Decoder, Row
 from .decoding.graphs import Graphs
 from .decoding.paged import PagedDecoder
@@ -85,6 +86,24 @@ def find_capabilities(model: nn.Module) -> ModelCapabilities:
         with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             _probed[model] = hooks, _Probe(model).capabilities()
     return _probed[model][1]
+
+
+_replays: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
+
+
+def can_replay(model: nn.Module) -> bool:
+    """Whether the model runs on our kernels for CPUs, and a tape of its decode step gives the right logits."""
+    choice = choice_of(model)
+    if choice is None or not choice.is_fused or mesh_of(model) is not None or is_watched(model):
+        return False
+    if model not in _replays:
+        found = find_capabilities(model)
+        with torch.inference_mode(False), torch.no_grad():
+            reason = _why_it_fails(_Probe(model).check_decoder, found.decoder, found.logit_map, Tapes(is_trial=True))
+        if reason:
+            logger.info("%s samples without replaying its steps: %s", type(model).__name__, reason)
+        _replays[model] = not reason
+    return _replays[model]
 
 
 _captures: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
@@ -244,12 +263,14 @@ class _Probe:
         self._compare(logits, torch.cat([one[kept.end :] for one in self._expected[:2]]))
 
     def check_decoder(
-        self, kind: type[Decoder], logit_map: LogitMap | None, graphs: Graphs | None = None
+        self, kind: type[Decoder], logit_map: LogitMap | None, replays: Graphs | Tapes | None = None
     ) -> None:
         """Rows of different lengths join and leave, and one goes on from where an earlier one has ended."""
         decoder = kind(self._model, Head(self._model, logit_map))
-        if isinstance(decoder, PagedDecoder):
-            decoder.graphs = graphs
+        if isinstance(decoder, PagedDecoder) and isinstance(replays, Tapes):
+            decoder.tapes = replays
+        elif isinstance(decoder, PagedDecoder) and isinstance(replays, Graphs):
+            decoder.graphs = replays
         # Which of the probe's rows each follows, at which step it joins, and its first and last lengths.
         cases = [(0, 0, _PROMPT_TOKENS, 6), (1, 0, _PROMPT_TOKENS, 8), (2, 1, 2, 7), (0, 2, 8, 8)]
         rows = {

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..data.kept import KeptSets
 from .chunks import Chunk
 from .cpu.choice import Choice
-from .cpu.library import call
+from .cpu.library import call, empty
 from .cpu.linear import takes_gradient_in_place
 from .cpu.products import product_into
 
@@ -100,11 +100,7 @@ class Work:
         return (chunk.rows_of(source).to(dtype) for chunk in self.chunks)
 
     def buffer(self, size: int, like: Tensor) -> Tensor:
-        if not self.in_place:
-            return like.new_empty(size)
-        # NumPy asks for huge pages. Touching so many small ones would take a third as long as the product.
-        memory = np.empty(size + 16, np.float32)
-        return torch.from_numpy(memory)[-memory.ctypes.data % 64 // 4 :][:size]
+        return empty((size,), like.dtype) if self.in_place else like.new_empty(size)
 
     def buffers(self, first_chunk: int, like: Tensor) -> tuple[Tensor, Tensor]:
         """For the logits and for the log-probs of the chunks from this one on."""
@@ -116,7 +112,7 @@ class Work:
         if self._choice is None or not out.is_contiguous():
             return multiply(left, right, out, adds)
         with torch.autocast("cpu", enabled=False):
-            return product_into(getattr(self._choice.fp32, job), left, right, out, adds)
+            return product_into(getattr(self._choice.fp32, job), left, right.T, out, adds)
 
     def logits(
         self, chunk: Chunk, states: Tensor, factor: Tensor, bias: Tensor | None, buffer: Tensor

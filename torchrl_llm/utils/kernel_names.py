@@ -1,6 +1,6 @@
 """Reads a choice of CPU kernels, such as `native/forward:onednn`. This module loads without torch."""
 
-ROUTES = ("torch", "onednn", "native", "amx")
+ROUTES = ("torch", "onednn", "native")
 PRODUCT_JOBS = ("decode", "forward", "input_grad", "weight_grad")
 JOBS = ("layers", *PRODUCT_JOBS, *(f"bf16_{job}" for job in PRODUCT_JOBS))
 _FOR_LAYERS = ("torch", "native")

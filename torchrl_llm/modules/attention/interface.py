@@ -76,7 +76,7 @@ class Mask:
             raise NotImplementedError("its attention takes a part of the mask")
         return self
 
-    def takes_key_runs(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> bool:
+    def can_fuse(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> bool:
         return self._is_fused and scores.softcap is None and takes(query, key, value)
 
     def first_seen(self, length: int, device: torch.device) -> np.ndarray:

@@ -90,7 +90,6 @@ def by_subtree(tree: PrefixTree) -> list[Tile]:
 
 def as_key_runs(tree: PrefixTree, first_seen: np.ndarray) -> KeyRuns:
     """All of `by_subtree`'s tiles, for the kernel that takes them in one call."""
-    own = len(tree.tokens)
     positions = np.zeros(1 + max(int(branch.path.max()) for branch in tree.branches), dtype=np.int64)
     for branch in tree.branches:
         positions[branch.path] = np.arange(len(branch.path))
@@ -98,7 +97,7 @@ def as_key_runs(tree: PrefixTree, first_seen: np.ndarray) -> KeyRuns:
     runs = [
         (keys.start, keys.stop - keys.start, positions[keys.start], of.start, of.stop) for keys, of in tiles
     ]
-    return KeyRuns(np.array(runs), np.stack([np.arange(own), first_seen[tree.positions], tree.positions], 1))
+    return KeyRuns(np.array(runs), np.stack([first_seen[tree.positions], tree.positions], 1))
 
 
 def by_window(tree: PrefixTree, first_seen: np.ndarray, device: torch.device) -> list[Tile]:

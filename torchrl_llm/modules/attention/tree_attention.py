@@ -45,10 +45,12 @@ class TreeLayout:
             first_seen = mask.first_seen(self._length, self._device)
             self._rules[mask.rule] = first_seen, sliding_window(first_seen)
         first_seen, window = self._rules[mask.rule]
-        if mask.takes_key_runs(query, key, value, scores):
+        if mask.can_fuse(query, key, value, scores):
             if mask.rule not in self._runs:
                 self._runs[mask.rule] = as_key_runs(self._tree, first_seen)
-            return attend_to_runs(query, key, value, self._runs[mask.rule], scores)
+            runs = self._runs[mask.rule]
+            passes = (functools.partial(one, scores.scale) for one in (runs.forward, runs.backward))
+            return _Attention.apply(query, key, value, scores.sinks, *passes)
         width = value.shape[2]
         padded = -(-max(width, query.shape[2]) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
         dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype))
@@ -62,16 +64,9 @@ class TreeLayout:
                 self._tiles[name] = _plan(kind, self._tree, first_seen, self._device)
             inputs = (_fitted(one.to(dtype), padded) for one in (query, key, value))
             kernels = [kind(tile, scores) for tile in self._tiles[name]]
-            passes = functools.partial(_forward, kernels), functools.partial(_backward, kernels)
+            passes = (functools.partial(one, kernels) for one in (_forward, _backward))
             output = _Attention.apply(*inputs, scores.sinks, *passes)
         return output if width == padded else output[:, :, :width].contiguous()
-
-
-def attend_to_runs(query: Tensor, key: Tensor, value: Tensor, runs: KeyRuns, scores: Scores) -> Tensor:
-    if scores.sinks is None and not torch.is_grad_enabled():
-        return runs.forward(scores.scale, query, key, value)[0]
-    passes = functools.partial(runs.forward, scores.scale), functools.partial(runs.backward, scores.scale)
-    return _Attention.apply(query, key, value, scores.sinks, *passes)
 
 
 def _fitted(states: Tensor, width: int) -> Tensor:

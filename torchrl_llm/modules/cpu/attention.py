@@ -1,9 +1,4 @@
-"""A whole layer's attention on a CPU in one kernel call, for a prefix tree or for a decode step.
-
-Both are trees. With the queries in depth-first order, those that see a key are neighbours. So the keys are
-described as runs: consecutive keys at consecutive positions, each with its range of queries. Of those keys, a
-query sees the ones from its first visible position up to its own.
-"""
+"""A whole layer's attention on a CPU in one kernel call, over a prefix tree or over a decode step's pages."""
 
 import functools
 import math
@@ -14,44 +9,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .library import call, is_plain
+from .library import call, empty, is_plain
 
-_WIDEST_HEAD = 512
-# How many heads of queries are computed together. In decoding, most keys have few queries.
-LANES_IN_A_TREE, LANES_IN_DECODING = 96, 16
+_WIDEST_HEAD, _LARGEST_GROUP = 512, 256
 
 
 def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the kernel can compute attention for these `[tokens, heads, width]` states."""
+    (_, heads, width), (keys, key_heads, key_width), (values, value_heads, value_width) = query.shape, key.shape, value.shape
     return (
-        all(map(is_plain, (query, key, value)))
-        and query.shape[2] == key.shape[2]
-        and key.shape[:2] == value.shape[:2]
-        and query.shape[1] % key.shape[1] == 0
-        and max(key.shape[2], value.shape[2]) <= _WIDEST_HEAD
+        (keys, key_heads, key_width, heads % key_heads) == (values, value_heads, width, 0)
+        and max(width, value_width) <= _WIDEST_HEAD
+        and heads <= _LARGEST_GROUP * key_heads
+        and all(map(is_plain, (query, key, value)))
         and _works()
     )
 
 
-class KeyRuns:
-    """What each query sees.
+def attend_to_pages(
+    query: Tensor, key: Tensor, value: Tensor, pool: Sequence[Tensor], spans: Tensor, seen: Tensor, scale: float
+) -> Tensor:
+    """Write each row's key and value to its last page, and return its query's result over all its pages.
 
     Args:
-        runs: `[runs, 5]`: the first key, the number of keys, the first position, and the first query and the
-            one after the last. Queries count in their order here.
-        queries: `[queries, 3]`: the index among the states, the first visible position, and the position.
+        pool: the keys and the values, as `[places, key heads, 64, width]`.
+        spans: `[rows, most pages, 3]` in int32: each page's place, its first position, and where the row leaves.
+        seen: `[rows, 2]` in int32: the first position that the row sees, and its own.
+    """
+    output = query.new_empty(*query.shape[:2], value.shape[2])
+    call("attend_to_pages", *_dense(query, key, value), *pool, spans, seen, float(scale), output)
+    return output
+
+
+class KeyRuns:
+    """What each query of a tree sees.
+
+    With the queries in depth-first order, those that see a key are neighbours. So the keys come in runs:
+    consecutive keys at consecutive positions, with one range of queries. Of those keys, a query sees the ones
+    from its first visible position up to its own.
+
+    Args:
+        runs: `[runs, 5]`: the first key, the number of keys, the first position, the first query, and the query
+            after the last.
+        queries: `[queries, 2]`: the first visible position, and the query's own.
     """
 
-    def __init__(self, runs: np.ndarray, queries: np.ndarray, lanes: int = LANES_IN_A_TREE) -> None:
+    def __init__(self, runs: np.ndarray, queries: np.ndarray) -> None:
         self._tables = [torch.from_numpy(np.ascontiguousarray(one, np.int32)) for one in (runs, queries)]
-        self._lanes = lanes
 
     def forward(self, scale: float, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the log-sum-exp of the scores as `[queries, heads]`."""
         rows, heads, _ = query.shape
-        output = query.new_empty(rows, heads, value.shape[2])
+        output = empty((rows, heads, value.shape[2]), query.dtype)
         total = query.new_empty(rows, heads, dtype=torch.float32)
-        call("attend", *_dense(query, key, value), *self._tables, float(scale), self._lanes, output, total)
+        call("attend", *_dense(query, key, value), *self._tables, float(scale), output, total)
         return output, total
 
     def backward(
@@ -61,8 +72,8 @@ class KeyRuns:
         # Threads that share a key head each sum its gradient apart.
         keys, heads, _ = key.shape
         parts = min(4, torch.get_num_threads() // math.gcd(torch.get_num_threads(), heads))
-        of_query = query.new_empty(query.shape)
-        sums = [one.new_zeros(parts, heads, keys, one.shape[2], dtype=torch.float32) for one in (key, value)]
+        of_query = empty(query.shape, query.dtype)
+        sums = [empty((parts, heads, keys, one.shape[2]), torch.float32).zero_() for one in (key, value)]
         given = *_dense(grad, query, key, value), *self._tables, float(scale), *_dense(out, total)
         call("attend_backward", *given, of_query, *sums)
         of_key, of_value = (one.sum(0).transpose(0, 1) for one in sums)
@@ -78,7 +89,7 @@ def _works() -> bool:
     """Whether the kernel agrees with plain operations, forward and backward. If not, a warning says so once."""
     positions = np.arange(90)
     layout = KeyRuns(
-        np.array([[0, 90, 0, 0, 90]]), np.stack([positions, (positions - 70).clip(0), positions], 1)
+        np.array([[0, 90, 0, 0, 90]]), np.stack([(positions - 70).clip(0), positions], 1)
     )
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device("cpu"), apart:

@@ -62,7 +62,7 @@ def use_cpu_kernels(model: Model, kernels: str = "auto") -> Model:
 
     Args:
         model: a causal language model from transformers, which may be wrapped by PEFT.
-        kernels: `"auto"`, `"torch"` (which needs no compiler), `"onednn"`, `"native"` or `"amx"`. Single
+        kernels: `"auto"`, `"torch"` (which needs no compiler), `"onednn"` or `"native"`. Single
             jobs can follow, as in `"native/forward:onednn/layers:torch"`. A run's `run.json` has its own in
             this form.
 
@@ -132,10 +132,10 @@ def _timed(dtype: torch.dtype) -> Routes:
     sums = numbers[:, :768].clone(memory_format=torch.contiguous_format)
     weights = sums.to(dtype).repeat(24, 1, 1).unbind()  # As in a model, they come from memory, not the cache.
     jobs: dict[str, Callable[[str, Tensor], object]] = {
-        "decode": lambda route, weight: product(route, states[:32], weight.T),
-        "forward": lambda route, weight: product(route, states, weight.T),
-        "input_grad": lambda route, weight: product(route, grad, weight),
-        "weight_grad": lambda route, _: product_into(route, grad.T, states, sums, adds=True),
+        "decode": lambda route, weight: product(route, states[:16], weight),
+        "forward": lambda route, weight: product(route, states, weight),
+        "input_grad": lambda route, weight: product(route, grad, weight.T),
+        "weight_grad": lambda route, _: product_into(route, grad.T, states.T, sums, adds=True),
     }
     routes = [route for route in ROUTES if route_works(route, dtype)]
     return Routes(

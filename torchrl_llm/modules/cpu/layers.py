@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import as_rows, call
+from .library import as_rows, call, empty
 from .linear import with_recipe
 
 ACTIVATIONS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
@@ -30,7 +30,7 @@ def rms_norm(states: Tensor, weight: Tensor, offset: float, epsilon: float) -> T
 def _normalised(offset: float, epsilon: float, states: Tensor, weight: Tensor) -> Tensor:
     rows, out = (
         as_rows(states),
-        states.new_empty(states.shape, dtype=torch.promote_types(states.dtype, weight.dtype)),
+        empty(states.shape, torch.promote_types(states.dtype, weight.dtype)),
     )
     call("rms_norm", rows, weight.contiguous(), offset, epsilon, out.view(rows.shape))
     return out
@@ -47,7 +47,7 @@ class _Norm(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         states, weight = ctx.saved_tensors
-        rows, of_states = as_rows(states), states.new_empty(states.shape)
+        rows, of_states = as_rows(states), empty(states.shape, states.dtype)
         parts = rows.new_zeros(
             min(_MOST_PARTS, 1 + len(rows) // _FEWEST_ROWS), len(weight), dtype=torch.float32
         )
@@ -64,7 +64,7 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 
 def _gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
-    rows, out = as_rows(gate), gate.new_empty(gate.shape)
+    rows, out = as_rows(gate), empty(gate.shape, gate.dtype)
     call("gated", rows, as_rows(up), *ACTIVATIONS[activation], out.view(rows.shape))
     return out
 
@@ -80,7 +80,7 @@ class _Gate(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         gate, up = ctx.saved_tensors
-        of_gate, of_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        of_gate, of_up = empty(gate.shape, gate.dtype), empty(up.shape, up.dtype)
         given, results = map(as_rows, (grad, gate, up)), map(as_rows, (of_gate, of_up))
         call("gated_backward", *given, *ACTIVATIONS[ctx.activation], *results)
         return of_gate, of_up, None
@@ -95,9 +95,9 @@ def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rotated(states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
-    _, heads, tokens, width = states.shape
-    steps = tokens * heads * width, width, heads * width, 1  # Attention wants each token's heads together.
-    out = states.new_empty_strided(states.shape, steps, dtype=torch.promote_types(states.dtype, cos.dtype))
+    rows, heads, tokens, width = states.shape
+    # Attention wants each token's heads together.
+    out = empty((rows, tokens, heads, width), torch.promote_types(states.dtype, cos.dtype)).transpose(1, 2).detach()
     given = (one if one.stride(-1) == 1 else one.contiguous() for one in (states, cos, sin))
     call("rotate", *given, is_backward, out)
     return out

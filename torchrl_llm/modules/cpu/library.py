@@ -8,15 +8,19 @@ import ctypes
 import functools
 import hashlib
 import logging
+import math
 import os
 import shlex
 import struct
 import subprocess
 import tempfile
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,11 +41,29 @@ _DESCRIBE = [
     struct.Struct(f"2q{count}q{32 - 8 * count}x{count}q{32 - 8 * count}x").pack for count in range(5)
 ]
 _DTYPES, _TYPES = (torch.float32, torch.bfloat16), (Tensor, nn.Parameter)
+_LARGE, _LINE, _CPU = 1 << 16, 64, torch.device("cpu")
+
+on_call: ContextVar[Callable[[Callable[[], object], list[Tensor]], None] | None] = ContextVar("on_call", default=None)
+"""Is given each kernel call as a function that repeats it, and the tensors whose memory that uses."""
 
 
 def is_plain(tensor: Any) -> bool:
     """Whether this is an ordinary tensor on the CPU, in fp32 or bf16: not quantised, sharded or empty."""
     return type(tensor) in _TYPES and tensor.is_cpu and tensor.dtype in _DTYPES and tensor.numel() > 0
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty`, with large tensors in NumPy's memory.
+
+    glibc cannot put one of torch's aligned blocks into the hole that another of its size has left, so a pass
+    would take twice the memory. NumPy also asks for huge pages, which are much quicker to touch.
+    """
+    count = math.prod(shape)
+    if count < _LARGE:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    memory = np.empty(count * dtype.itemsize + _LINE, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _LINE
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=start).view(shape).detach()
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -63,7 +85,10 @@ def call(name: str, *arguments: Tensor | int | float) -> None:
             given.append(
                 _DESCRIBE[len(shape)](one.data_ptr(), one.dtype is _DTYPES[1], *shape, *one.stride())
             )
-    getattr(library(), name)(*given)
+    kernel = getattr(library(), name)
+    kernel(*given)
+    if (record := on_call.get()) is not None:
+        record(functools.partial(kernel, *given), [one for one in arguments if isinstance(one, Tensor)])
 
 
 @functools.cache

@@ -105,7 +105,7 @@ def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def _forward(input: Tensor, factor: Tensor, bias: Tensor | None, routes: Routes) -> Tensor:
     shape, dtype = input.shape, factor.dtype
     rows = (input if input.dtype is dtype else input.to(dtype)).reshape(-1, shape[-1])
-    result = product(routes.for_rows(rows.shape[0]), rows, factor.T, None if bias is None else bias.to(dtype))
+    result = product(routes.for_rows(rows.shape[0]), rows, factor, None if bias is None else bias.to(dtype))
     return result.view(*shape[:-1], -1)
 
 
@@ -134,10 +134,10 @@ class _Linear(torch.autograd.Function):
         of_input = of_weight = None
         with torch.autocast("cpu", enabled=False):
             if ctx.needs_input_grad[0]:
-                of_input = product(routes.input_grad, grad, factor).view(ctx.shape)
+                of_input = product(routes.input_grad, grad, factor.T).view(ctx.shape)
             if ctx.needs_input_grad[1]:
                 input = ingredients[0] if ctx.make is None else ctx.make(*ingredients)
-                factors = grad.T, input.reshape(-1, input.shape[-1]).to(grad.dtype)
+                factors = grad.T, input.reshape(-1, input.shape[-1]).to(grad.dtype).T
                 if takes_gradient_in_place(weight):
                     product_into(routes.weight_grad, *factors, weight.grad, adds=True)
                 else:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..attention.passes import run_layout
+from ..cpu.tapes import Step, Tapes
 from ..model.head import Head
 from .decoder import Decoder, Row, upload
 from .graphs import Graphs
-from .key_runs import PageRuns
 from .pages import PAGE, PageTree, Path
 from .pool import PagePool
 from .prefill import JoinedLayout, PrefillLayout
@@ -32,6 +32,7 @@ class PagedDecoder(Decoder):
 
     Attributes:
         graphs: set this to have those steps replayed as CUDA graphs.
+        tapes: the same for a CPU.
     """
 
     is_packed = True
@@ -39,6 +40,7 @@ class PagedDecoder(Decoder):
     def __init__(self, model: nn.Module, head: Head, most_tokens: int | None = None) -> None:
         super().__init__(model, head, most_tokens)
         self.graphs: Graphs | None = None
+        self.tapes: Tapes | None = None
         self._tree, self._pool = PageTree(), PagePool(self.device)
         self._paths: list[Path] = []
         self._logits: dict[Context, Tensor] = {}
@@ -49,7 +51,7 @@ class PagedDecoder(Decoder):
         self._most_busy = self._most_rows = self._steps_left = 0
         self._shape: Shape
         self._integers: Tensor
-        self._runs: PageRuns | None = None
+        self._spans: Tensor | None = None
 
     def missing(self, context: Context) -> int:
         return len(context) - self._tree.longest(context)[1]
@@ -103,7 +105,7 @@ class PagedDecoder(Decoder):
             self.graphs.clear()
         if plan:
             self._shape, integers = plan.shape, plan.integers()
-            self._runs = None if self._is_static else PageRuns(self._paths)
+            self._spans = None if self._is_static else plan.spans()
             self._integers = (
                 self.graphs.load(plan.shape, integers) if self.graphs else upload(integers, self.device)
             )
@@ -122,13 +124,14 @@ class PagedDecoder(Decoder):
         """The logits of the running rows, and of any padding rows behind them."""
         if not self.rows:
             return torch.empty(0)
-        return self.graphs.run(self._decode) if self.graphs else self._decode()
+        if self.tapes:
+            return self.tapes.run(self._decode, self._layout())
+        return self.graphs.run(lambda: self._decode(self._layout())) if self.graphs else self._decode(self._layout())
 
     def _layout(self) -> StepLayout:
-        return StepLayout(self._pool, self._shape, self._integers, self._runs)
+        return StepLayout(self._pool, self._shape, self._integers, self._spans)
 
-    def _decode(self) -> Tensor:
-        layout = self._layout()
+    def _decode(self, layout: Step) -> Tensor:
         return run_layout(self._model, self._head, self._head.logits, layout, layout.tokens, layout.positions)
 
     def _run(self, new: dict[Context, Path], cached: dict[Context, int]) -> tuple[Tensor, Tensor]:
@@ -161,5 +164,8 @@ class PagedDecoder(Decoder):
         super().forget()
         self._tree.forget()
         self._logits, self._steps_left = {}, 0
-        if self.graphs:
-            self.graphs.clear()
+        self._forget_recordings()
+
+    def _forget_recordings(self) -> None:
+        for recordings in filter(None, (self.graphs, self.tapes)):
+            recordings.clear()

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..attention.interface import Layout, use_layout
 from ..attention.passes import Reader, run_model
 from ..attention.tree import common_length
+from ..cpu.tapes import ROWS_TOGETHER, Step
 from ..model.head import Head
 from .decoder import Row, upload
 from .paged import Context, PagedDecoder
@@ -85,18 +86,16 @@ class RecurrentDecoder(PagedDecoder):
         return logits
 
     def _make_room(self, rows: int, like: State) -> None:
-        """For the padding rows of a static shape too."""
+        """For the padding rows of a static shape, or of a tape, too."""
         if self._batch and rows <= len(self._batch[0]):
             return
-        size = 1 << (rows - 1).bit_length() if self._is_static else rows
+        size = 1 << (rows - 1).bit_length() if self._is_static else rows + -rows % ROWS_TOGETHER
         old = self._batch or [one[:0] for one in like]
         self._batch = [torch.cat([one, one.new_zeros(size - len(one), *one.shape[1:])]) for one in old]
-        if self.graphs:
-            self.graphs.clear()
+        self._forget_recordings()
 
-    def _decode(self) -> Tensor:
-        layout = self._layout()
-        state = [one[: self._shape.rows] for one in self._batch]
+    def _decode(self, layout: Step) -> Tensor:
+        state = [one[: len(layout.tokens)] for one in self._batch]
         inputs = layout.tokens[:, None], layout.positions[:, None]
         logits, after = self._forward(layout, *inputs, self._head.logits, state)
         for own, new in zip(state, after, strict=True):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..attention.interface import Mask, Scores
-from .key_runs import PageRuns
+from ..cpu.attention import attend_to_pages
 from .pages import PAGE, Page, Path
 from .pool import PagePool
 
@@ -68,6 +68,13 @@ class Plan:
         sizes = tuple((size, fit(count)) for (_, size), count in zip(self.ranges, most, strict=True))
         self.shape = Shape(fit(len(paths)), fit(max(len(path.pages) for path in paths)), sizes)
 
+    def spans(self) -> Tensor:
+        """`[rows, most pages, 3]`: each page's place, its first position, and where the row leaves it."""
+        spans = np.zeros((len(self._paths), self.shape.width, 3), np.int32)
+        for own, path in zip(spans, self._paths, strict=True):
+            own[: len(path.pages)] = [(page.place, page.start, end) for page, end in path.spans()]
+        return torch.from_numpy(spans)
+
     def integers(self) -> np.ndarray:
         """What `StepLayout` reads."""
         shape, count = self.shape, len(self._paths)
@@ -115,22 +122,21 @@ class StepLayout:
     """The `Layout` of a plan's next step. Making it advances the step counter in `integers`.
 
     Args:
-        runs: the same pages for our kernel, on a CPU.
+        spans: on a CPU, the plan's `spans`. Our kernel then computes attention, if it can.
 
     Attributes:
         tokens: `[rows]`, the first entries of `integers`, which the caller fills.
         positions: `[rows]`.
     """
 
-    def __init__(self, pool: PagePool, shape: Shape, integers: Tensor, runs: PageRuns | None) -> None:
-        self._pool, self._shape, self._runs, self._layer = pool, shape, runs, 0
+    def __init__(self, pool: PagePool, shape: Shape, integers: Tensor, spans: Tensor | None) -> None:
+        self._pool, self._shape, self._spans, self._layer = pool, shape, spans, 0
         rows = shape.rows
         sizes = [rows, 1, rows, rows * PAGE, 3 * rows * shape.width, 4 * (shape.cells + 1)]
         self.tokens, step, positions, slots, tables, cells = integers.split(sizes)
         self.positions, slots = positions + step, slots.view(rows, PAGE).index_select(1, step).squeeze(1)
         step.add_(1)
-        if runs is not None:
-            runs.begin_step(self.positions)
+        self._seen: dict[Mask, Tensor] = {}
         self._slots = slots // PAGE, slots % PAGE
         self._table, starts, ends = tables.view(3, rows, -1, 1)
         self._cells = cells.view(4, -1, 1, 1)
@@ -140,10 +146,12 @@ class StepLayout:
         self._indices = functools.cache(functools.partial(_indices, shape, self._table, self._cells))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
-        keys, values = self._pool.write(self._layer, *self._slots, key, value)
-        self._layer += 1
-        if self._runs is not None and mask.takes_key_runs(query, key, value, scores):
-            return self._runs.attend(query, keys, values, mask, scores)
+        layer, self._layer = self._layer, self._layer + 1
+        if self._spans is not None and scores.sinks is None and mask.can_fuse(query, key, value, scores):
+            pool = self._pool.layers[layer]
+            if (pool[0].dtype, pool[1].dtype) == (key.dtype, value.dtype):
+                return attend_to_pages(query, key, value, pool, self._spans, self._seen_under(mask), scores.scale)
+        keys, values = self._pool.write(layer, *self._slots, key, value)
         rows, heads, _ = query.shape
         of_queries, of_weights, to_rows = self._indices(key.shape[1], heads // key.shape[1])
         products = self._times(query.flatten(0, 1).index_select(0, of_queries), keys.mT)
@@ -155,6 +163,13 @@ class StepLayout:
             .view(rows, heads, self._shape.width, -1)
             .sum(2, dtype=outputs.dtype)
         )
+
+    def _seen_under(self, mask: Mask) -> Tensor:
+        if mask not in self._seen:
+            positions = self.positions.numpy()
+            first_seen = mask.first_seen(int(positions.max()) + 1, self.positions.device)[positions]
+            self._seen[mask] = torch.from_numpy(np.stack([first_seen, positions], 1).astype(np.int32))
+        return self._seen[mask]
 
     def _times(self, of_cells: Tensor, of_pages: Tensor) -> Tensor:
         """Multiply `[cells x heads, n]` by the cells' pages in `[places, key heads, n, m]`."""

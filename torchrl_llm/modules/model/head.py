@@ -70,7 +70,7 @@ class Head:
         with torch.autocast(states.device.type, enabled=False):
             states, (weight, bias) = self._factor(states), self._weights
             if choice := self._choice_for(states):
-                return self._map.apply_(product(choice.fp32.for_rows(len(states)), states, weight.T, bias))
+                return self._map.apply_(product(choice.fp32.for_rows(len(states)), states, weight, bias))
             if states.dtype != torch.bfloat16:
                 return self._map.apply_(nn.functional.linear(states, weight, bias))
             logits = torch.mm(states, weight.T, out_dtype=torch.float32)

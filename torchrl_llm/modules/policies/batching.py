@@ -18,7 +18,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..attention.tree import DistinctTokens
-from ..capabilities import can_capture, find_capabilities
+from ..capabilities import can_capture, can_replay, find_capabilities
+from ..cpu.tapes import Tapes
 from ..decoding.decoder import upload
 from ..decoding.graphs import Graphs
 from ..decoding.paged import PagedDecoder
@@ -50,6 +51,8 @@ class ContinuousBatcher:
         self._decoder = capabilities.decoder(model, Head(model, capabilities.logit_map), budget.tokens)
         if cuda_graphs and isinstance(self._decoder, PagedDecoder) and can_capture(model):
             self._decoder.graphs = Graphs(self._decoder.device)
+        if isinstance(self._decoder, PagedDecoder) and can_replay(model):
+            self._decoder.tapes = Tapes()
         self._waiting = cast(deque[Request], self._decoder.waiting)
         # The running contexts, apart by what can share keys and values, and all that the budget counts.
         self._contexts: defaultdict[Hashable, DistinctTokens] = defaultdict(DistinctTokens)

@@ -1,4 +1,4 @@
-// Attention over runs of keys, forward and backward. attention.py describes the arguments.
+// Attention over a prefix tree, forward and backward. attention.py describes the arguments.
 //
 // A lane is one head of one query. A task takes a block of lanes that share a key head, and goes through the
 // keys that they see, a chunk at a time. Scores are `[keys, lanes]`, so the softmax needs no sum across lanes.
@@ -12,20 +12,20 @@ struct Run {
 };
 
 struct Query {
-  int32_t row, first_seen, position;
+  int32_t first_seen, position;
 };
 
 class Block {
  public:
   Block(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& runs, const Tensor& queries,
-        float scale, Index key_head, Index start, Index most)
+        float scale, Index key_head, Index start)
       : key(key), value(value), runs(runs), queries((Query*)queries.data), group(query.size[1] / key.size[1]),
-        key_head(key_head), start(start), count(smaller(most, queries.size[0] * group - start)),
+        key_head(key_head), start(start), count(smaller(MOST_LANES, queries.size[0] * group - start)),
         lanes(rounded_up(count, 16)), width(rounded_up(query.size[2], 16)),
         value_width(rounded_up(value.size[2], 16)) {
     for (Index lane = 0; lane < lanes; lane++) {
-      Query own = lane < count ? this->queries[(start + lane) / group] : Query{0, 0, -1};
-      rows[lane] = own.row, first_seen[lane] = own.first_seen, positions[lane] = own.position;
+      Query own = lane < count ? this->queries[(start + lane) / group] : Query{0, -1};
+      first_seen[lane] = own.first_seen, positions[lane] = own.position;
       numbers[lane] = (start + lane) / group, heads[lane] = key_head * group + (start + lane) % group;
     }
     gather(query, scale, width, query_rows, query_columns);
@@ -49,7 +49,7 @@ class Block {
       product({values, 1, value_width}, value_width, scores, size, lanes, sums, true);
     });
     for (Index lane = 0; lane < count; lane++) {
-      totals.floats()[totals.at(rows[lane], heads[lane])] = tops[lane] + __builtin_logf(weights[lane]);
+      totals.floats()[totals.at(numbers[lane], heads[lane])] = tops[lane] + __builtin_logf(weights[lane]);
       weights[lane] = 1 / weights[lane];
     }
     scatter(sums, weights, value_width, take(lanes * value_width), out);
@@ -64,9 +64,9 @@ class Block {
     for (Index lane = 0; lane < count; lane++) {
       Vector products = {};
       for (Index at = 0; at < value_width; at += LANES)
-        products += load(grad_rows + lane * value_width + at) * out.read(out.at(rows[lane], heads[lane], at), out.size[2] - at);
+        products += load(grad_rows + lane * value_width + at) * out.read(out.at(numbers[lane], heads[lane], at), out.size[2] - at);
       means[lane] = sum(products), scales[lane] = scale;
-      log_totals[lane] = totals.floats()[totals.at(rows[lane], heads[lane])];
+      log_totals[lane] = totals.floats()[totals.at(numbers[lane], heads[lane])];
     }
     for_each_chunk([&](Index size) {
       product({values, value_width, 1}, size, grad_columns, value_width, lanes, slopes, false);
@@ -94,7 +94,7 @@ class Block {
   const Tensor key, value, runs;
   const Query* queries;
   const Index group, key_head, start, count, lanes, width, value_width;
-  alignas(64) int32_t rows[MOST_LANES], heads[MOST_LANES], numbers[MOST_LANES], first_seen[MOST_LANES], positions[MOST_LANES];
+  alignas(64) int32_t heads[MOST_LANES], numbers[MOST_LANES], first_seen[MOST_LANES], positions[MOST_LANES];
   Run chunk[KEYS];  // Runs of one key.
   float* unused = room();
   float *query_rows = take(lanes * width), *query_columns = take(width * lanes), *scores = take(KEYS * lanes);
@@ -115,7 +115,7 @@ class Block {
   void gather(const Tensor from, float scale, Index stride, float* as_rows, float* as_columns) {
     for (Index lane = 0; lane < lanes; lane++)
       for (Index at = 0; at < stride; at += LANES) {
-        Vector own = lane < count ? from.read(from.at(rows[lane], heads[lane], at), from.size[2] - at) : Vector{};
+        Vector own = lane < count ? from.read(from.at(numbers[lane], heads[lane], at), from.size[2] - at) : Vector{};
         store(as_rows + lane * stride + at, own * scale);
       }
     pack({(char*)as_rows, false, {}, {1, stride}}, 0, stride, 0, lanes, as_columns, lanes);
@@ -125,7 +125,7 @@ class Block {
     pack({(char*)columns, false, {}, {1, lanes}}, 0, count, 0, stride, as_rows, stride);
     for (Index lane = 0; lane < count; lane++)
       for (Index at = 0, left = to.size[2]; left > 0; at += LANES, left -= LANES)
-        to.write(to.at(rows[lane], heads[lane], at), load(as_rows + lane * stride + at) * scales[lane], left);
+        to.write(to.at(numbers[lane], heads[lane], at), load(as_rows + lane * stride + at) * scales[lane], left);
   }
 
   // Fill `chunk`, `keys`, `values` and `scores`, and call `work(size)`, until all visible keys have been there.
@@ -174,12 +174,12 @@ class Block {
 };
 
 KERNEL void attend(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& runs,
-                   const Tensor& queries, float scale, int lanes, const Tensor& out, const Tensor& totals) {
-  Index blocks = parts_of(queries.size[0] * query.size[1] / key.size[1], lanes);
+                   const Tensor& queries, float scale, const Tensor& out, const Tensor& totals) {
+  Index blocks = parts_of(queries.size[0] * query.size[1] / key.size[1], MOST_LANES);
   in_parallel(key.size[1] * blocks, [&](Index task) {
     // The last blocks see the most keys, so they go first.
-    Index start = (blocks - 1 - task % blocks) * lanes;
-    Block(query, key, value, runs, queries, scale, task / blocks, start, lanes).forward(out, totals);
+    Index start = (blocks - 1 - task % blocks) * MOST_LANES;
+    Block(query, key, value, runs, queries, scale, task / blocks, start).forward(out, totals);
   });
 }
 
@@ -191,7 +191,7 @@ KERNEL void attend_backward(const Tensor& grad, const Tensor& query, const Tenso
   Index parts = key_grad.size[0], lanes = queries.size[0] * query.size[1] / key.size[1];
   in_parallel(key.size[1] * parts, [&](Index task) {
     for (Index part = task % parts, start = part * MOST_LANES; start < lanes; start += parts * MOST_LANES)
-      Block(query, key, value, runs, queries, scale, task / parts, start, MOST_LANES)
+      Block(query, key, value, runs, queries, scale, task / parts, start)
           .backward(grad, out, totals, scale, query_grad, key_grad, value_grad, part);
   });
 }

@@ -1,6 +1,6 @@
 // All kernels, as one library. library.py compiles and calls it.
-#include "amx.h"
 #include "attention.h"
 #include "layers.h"
 #include "logits.h"
+#include "pages.h"
 #include "products.h"

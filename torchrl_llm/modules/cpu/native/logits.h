@@ -12,10 +12,10 @@ INLINE Vector read_logits(const Tensor& logits, Index entry, Index left) {
 KERNEL void log_softmax(const Tensor& logits, const Tensor& temperatures, const Tensor& entropies) {
   Index width = logits.size[1], block = 64 * LANES;
   for_each_row(logits.size[0], width, [=](Index row) {
-    float scale = 1 / temperatures.floats()[temperatures.at(row)], top = -INFINITE;
+    float scale = 1 / temperatures.floats()[temperatures.at(row)];
     Vector tops = all(-INFINITE);
     FOR_EACH_VECTOR(width) tops = larger(read_logits(logits, logits.at(row, at), left), tops);
-    for (int lane = 0; lane < LANES; lane++) top = larger(tops[lane], top);
+    float top = largest(tops);
 
     // One running sum in fp32 would lose the many small terms, so blocks are summed in fp64.
     double total = 0, weighted = 0;

@@ -78,10 +78,16 @@ static void pack(const Tensor matrix, Index top, Index rows, Index first, Index 
   for (Index column = 0; column < columns; column += LANES)
     for (Index row = 0; row < rows; row += LANES) {
       Vector square[LANES];
-      UNROLLED for (int lane = 0; lane < LANES; lane++)
+      if (!matrix.is_bf16 && row + LANES <= rows && column + LANES <= columns) {
+        const float* from = matrix.floats() + matrix.at(top + row, first + column);
+        UNROLLED for (int lane = 0; lane < LANES; lane++) square[lane] = load(from + lane * matrix.stride[1]);
+        transpose(square);
+        UNROLLED for (int lane = 0; lane < LANES; lane++) store(to + (row + lane) * stride + column, square[lane]);
+        continue;
+      }
+      for (int lane = 0; lane < LANES; lane++)
         square[lane] = matrix.read(matrix.at(top + row, first + column + lane), column + lane < columns ? rows - row : 0);
       transpose(square);
-      UNROLLED for (int lane = 0; lane < LANES; lane++)
-        if (row + lane < rows) store(to + (row + lane) * stride + column, square[lane]);
+      for (int lane = 0; lane < smaller<Index>(LANES, rows - row); lane++) store(to + (row + lane) * stride + column, square[lane]);
     }
 }

@@ -31,8 +31,18 @@ constexpr float INFINITE = __builtin_inff();
 
 template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
 template <class T> INLINE T larger(T a, T b) { return a > b ? a : b; }
-INLINE Index parts_of(Index count, Index size) { return (count + size - 1) / size; }
-INLINE Index rounded_up(Index count, Index size) { return parts_of(count, size) * size; }
+constexpr Index parts_of(Index count, Index size) { return (count + size - 1) / size; }
+constexpr Index rounded_up(Index count, Index size) { return parts_of(count, size) * size; }
+
+// The size of equal parts of `count`, in multiples of `step`, that are at most `most` or one step.
+INLINE Index even_part(Index count, Index most, Index step) {
+  return rounded_up(parts_of(count, parts_of(count, larger(step, most / step * step))), step);
+}
+
+INLINE void swap(Index& a, Index& b) {
+  Index first = a;
+  a = b, b = first;
+}
 
 INLINE Vector all(float value) { return value - Vector{}; }
 
@@ -43,12 +53,6 @@ INLINE Vector load(const float* from) {
 }
 
 INLINE void store(float* to, Vector values) { memcpy(to, &values, sizeof values); }
-
-INLINE float sum(Vector values) {
-  float total = 0;
-  UNROLLED for (int lane = 0; lane < LANES; lane++) total += values[lane];
-  return total;
-}
 
 // To the nearest bf16 number, with ties to even.
 INLINE Vector rounded_to_bf16(Vector values) {
@@ -68,8 +72,7 @@ INLINE Vector exponential(Vector given) {
   return given < -87.0f ? Vector{} : series * (Vector)(((Bits)shifted + 127) << 23);
 }
 
-// Transpose a square. Each round interleaves its upper half with its lower half.
-INLINE void transpose(Vector (&square)[LANES]) {
+// The lanes of the first or the second halves of two vectors, by turns.
 #define FIRST(lane) lane / 2 + lane % 2 * LANES
 #define SECOND(lane) FIRST(lane) + LANES / 2
 #if defined(__clang__)
@@ -77,6 +80,30 @@ INLINE void transpose(Vector (&square)[LANES]) {
 #else
 #define INTERLEAVE(a, b, HALF) __builtin_shuffle(a, b, Integers{EACH_LANE(HALF)})
 #endif
+
+INLINE float sum(Vector values) {
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
+    values = INTERLEAVE(values, values, FIRST) + INTERLEAVE(values, values, SECOND);
+  return values[0];
+}
+
+INLINE float largest(Vector values) {
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
+    values = larger(INTERLEAVE(values, values, FIRST), INTERLEAVE(values, values, SECOND));
+  return values[0];
+}
+
+// Lane i of the result is the sum of vector i. The vectors are used up.
+INLINE Vector sums_of(Vector* square) {
+  UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++)
+    UNROLLED for (int row = 0, half = LANES >> round; row < half; row++) {
+      Vector a = square[row], b = square[row + half];
+      square[row] = INTERLEAVE(a, b, FIRST) + INTERLEAVE(a, b, SECOND);
+    }
+  return square[0];
+}
+
+INLINE void transpose(Vector (&square)[LANES]) {
   UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
     Vector next[LANES];
     UNROLLED for (int row = 0; row < LANES / 2; row++) {
@@ -147,7 +174,7 @@ inline Index threads() {
   return count;
 }
 
-// Working memory of the calling thread. It fits the second-level cache of most CPUs.
+// Working memory of the calling thread, in floats.
 constexpr Index ROOM = 3 << 17;
 inline float* room() {
   alignas(64) static thread_local float floats[ROOM];
