@@ -23,6 +23,7 @@ from torchrl_llm.modules.capabilities import find_capabilities
 SHAPES = {"hidden_size": 1024, "intermediate_size": 6656, "vocab_size": 65536, "num_hidden_layers": 16}
 SHAPES |= {"num_attention_heads": 16, "num_key_value_heads": 8}
 LAYERS = ["full_attention" if index in (2, 5, 8, 10, 12, 14) else "conv" for index in range(16)]
+HYBRID = AutoConfig.for_model("lfm2", layer_types=LAYERS, **SHAPES)
 
 
 class Digits:
@@ -44,7 +45,7 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("lfm2", layer_types=LAYERS, **SHAPES))
+    model = AutoModelForCausalLM.from_config(HYBRID)
     print(f"{model.num_parameters() / 1e6:.0f}M parameters")
     policy = TransformersPolicy(model, Digits(), max_new_tokens=options.new_tokens, ignore_eos=True, seed=0)
     loss, optimizer = GRPOLoss(model), torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)

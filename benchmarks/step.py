@@ -6,38 +6,30 @@ Each side runs in a process and an environment of its own, on the same prompts, 
 import argparse
 import json
 import statistics
-import time
+import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from _peer import MODEL
+from hybrid_step import HYBRID
+from machine import product_rate
 from sides.job import REPLY, Job
 from sides.remote import NAMES, Report, Side, with_texts
 from sides.tuning import fastest_settings
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 CASES = {
     "base": (Job(4, 8, 128, 64), ["trl", "torchrl", "vllm"]),
     "long-prompts": (Job(2, 8, 512, 64), ["trl"]),
     "long-responses": (Job(2, 8, 64, 192), ["trl"]),
-    "uneven": (Job(2, 8, 128, 128, uneven=True), ["trl"]),
+    "uneven": (Job(2, 8, 128, 128, uneven=True), ["trl", "vllm"]),
+    "very-long-responses": (Job(1, 8, 64, 1024), ["trl"]),
+    "hybrid": (Job(1, 8, 256, 32, random_weights=True), ["trl"]),
     "four-turns": (Job(2, 8, 128, 16, turns=4), ["trl"]),
     "lora": (Job(2, 8, 128, 64, lora=True), ["trl"]),
 }
-
-
-def product_rate(device: str) -> float:
-    """Operations a second, in the fastest of some large matrix products."""
-    size = 2048 if device == "cpu" else 8192
-    first, second, result = torch.randn(3, size, size, device=device)
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        torch.mm(first, second, out=result)[0, 0].item()
-        times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
 
 
 def needed_operations(job: Job) -> int:
@@ -54,11 +46,18 @@ def needed_operations(job: Job) -> int:
     return 2 * passes * (body * tokens + head * sampled)
 
 
-def measure(job: Job, peers: list[str], options: argparse.Namespace) -> dict:
-    settings = {
-        name: fastest_settings(name, job, options.micro_batches, not options.no_continuous)
-        for name in ["ours", *peers]
-    }
+def settings_of(case: str, name: str, job: Job, options: argparse.Namespace) -> dict:
+    path, key = options.settings, f"{name} in {case}, {'bf16' if job.bf16 else 'fp32'}"
+    known = json.loads(path.read_text()) if path and path.exists() else {}
+    if key not in known:
+        known[key] = fastest_settings(name, job, options.micro_batches, not options.no_continuous)
+        if path:
+            path.write_text(json.dumps(known, indent=1))
+    return known[key]
+
+
+def measure(case: str, job: Job, peers: list[str], options: argparse.Namespace) -> dict:
+    settings = {"ours": {}} | {name: settings_of(case, name, job, options) for name in peers}
     job, rates = with_texts(job, options.steps + 1), []
     reports: dict[str, list[Report]] = {name: [] for name in settings}
     with ExitStack() as stack:
@@ -67,7 +66,7 @@ def measure(job: Job, peers: list[str], options: argparse.Namespace) -> dict:
         }
         for _ in range(options.steps + 1):
             for name, side in sides.items():
-                rates.append(product_rate(job.device))
+                rates.append(product_rate(job.device, torch.bfloat16 if job.bf16 else torch.float32))
                 reports[name].append(side.step())
     warm = {NAMES[name]: {"settings": settings[name], "steps": steps[1:]} for name, steps in reports.items()}
     return {"rate": statistics.median(rates), "operations": needed_operations(job), "sides": warm}
@@ -100,6 +99,8 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=list(NAMES)[1:], help="by default, each case's own")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--device", default="cpu", help="cpu or cuda; vLLM runs only on cpu")
+    parser.add_argument("--bf16", action="store_true", help="mixed precision, beside TRL's")
+    parser.add_argument("--settings", type=Path, help="a JSON file that keeps the peers' fastest settings")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--micro-batches", type=int, nargs="+", help="that the peers choose from")
     parser.add_argument("--no-continuous", action="store_true", help="don't try TRL's continuous batching")
@@ -110,14 +111,24 @@ def main() -> None:
     )
     model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
 
-    plans = {}
+    plans, hybrid = {}, tempfile.TemporaryDirectory()
+    HYBRID.save_pretrained(hybrid.name)
+    AutoTokenizer.from_pretrained(model).save_pretrained(hybrid.name)
     for case in options.cases:
         job, peers = CASES[case]
-        peers = [name for name in peers if name != "vllm" or options.device == "cpu"]
-        peers = peers if options.peers is None else options.peers
-        plans[case] = replace(job, model=model, device=options.device), peers
-        if (job.uneven or job.turns > 1 or job.lora) and set(options.peers or ()) - {"trl"}:
-            parser.error(f"only TRL can be the peer in {case}")
+        able = (
+            ["trl"]
+            if job.turns > 1 or job.lora or job.random_weights or options.bf16
+            else ["trl", "vllm"]
+            if job.uneven
+            else list(NAMES)
+        )
+        if unable := set(options.peers or ()) - set(able):
+            parser.error(f"{NAMES[min(unable)]} cannot be a peer in {case} with these options")
+        peers = [name for name in peers if name in able and (name != "vllm" or options.device == "cpu")]
+        source = hybrid.name if job.random_weights else model
+        job = replace(job, model=source, device=options.device, bf16=options.bf16)
+        plans[case] = job, peers if options.peers is None else options.peers
     if options.device != "cpu" and "vllm" in (options.peers or ()):
         parser.error("vLLM is compared only on a CPU")
     results = {}
@@ -126,7 +137,7 @@ def main() -> None:
             f"{case}: {job.prompts} x {job.samples}, {job.prompt_tokens} + {job.new_tokens} tokens",
             flush=True,
         )
-        results[case] = measure(job, peers, options)
+        results[case] = measure(case, job, peers, options)
         show(results[case])
         if options.output:
             options.output.write_text(json.dumps(results, indent=1))

@@ -22,13 +22,18 @@ job, threads = clock.job, torch.get_num_threads()
 sizes = {"max_model_len": job.prompt_tokens + job.new_tokens, "kv_cache_memory_bytes": 1 << 31}
 engine = LLM(job.model, dtype="float32", generation_config="vllm", **sizes, **job.settings)
 assert torch.get_num_threads() == threads
-sampling = SamplingParams(
-    n=job.samples, max_tokens=job.new_tokens, ignore_eos=True, logprobs=0, detokenize=False
-)
+options = {"ignore_eos": True, "logprobs": 0, "detokenize": False}
 prompts = [{"prompt_token_ids": ids} for ids in clock.tokenizer(job.texts)["input_ids"]]
+# A request has one length, so uneven rows are requests of their own. They still share their prompt's cache.
+repeats = job.samples if job.uneven else 1
+sampling = [
+    SamplingParams(n=job.samples // repeats, max_tokens=length, **options)
+    for length in job.lengths[:: job.samples // repeats]
+]
 
 for start in range(0, len(prompts), job.prompts):
     clock.begin_step()
-    results = engine.generate(prompts[start : start + job.prompts], sampling, use_tqdm=False)
+    requests = [prompt for prompt in prompts[start : start + job.prompts] for _ in range(repeats)]
+    results = engine.generate(requests, sampling, use_tqdm=False)
     clock.end("sampling", tokens=sum(len(one.token_ids) for result in results for one in result.outputs))
 clock.begin_step()

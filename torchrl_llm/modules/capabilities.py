@@ -92,14 +92,16 @@ _replays: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictiona
 
 
 def can_replay(model: nn.Module) -> bool:
-    """Whether the model runs on our kernels for CPUs, and a tape of its decode step gives the right logits."""
+    """Whether the model runs on our CPU kernels, and a tape of its decode step gives the right logits."""
     choice = choice_of(model)
     if choice is None or not choice.is_fused or mesh_of(model) is not None or is_watched(model):
         return False
     if model not in _replays:
         found = find_capabilities(model)
         with torch.inference_mode(False), torch.no_grad():
-            reason = _why_it_fails(_Probe(model).check_decoder, found.decoder, found.logit_map, Tapes(is_trial=True))
+            reason = _why_it_fails(
+                _Probe(model).check_decoder, found.decoder, found.logit_map, Tapes(is_trial=True)
+            )
         if reason:
             logger.info("%s samples without replaying its steps: %s", type(model).__name__, reason)
         _replays[model] = not reason

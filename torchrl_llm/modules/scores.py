@@ -95,7 +95,7 @@ class Work:
             self.chunks.append(Chunk(slice(start, stop), vocabulary, own, narrow_on=states.device))
 
     def factors(self, weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Each chunk's rows of the head in this dtype. The whole head is cast once, and only if one needs it."""
+        """Each chunk's rows of the head in this dtype. The whole head is cast at most once."""
         source = weight.to(dtype) if any(chunk.ids is None for chunk in self.chunks) else weight
         return (chunk.rows_of(source).to(dtype) for chunk in self.chunks)
 
@@ -123,7 +123,7 @@ class Work:
     def normalise(
         self, chunk: Chunk, logits: Tensor, temperatures: Tensor, buffer: Tensor, entropy: Tensor | None
     ) -> Tensor:
-        """Write the log-probs to the buffer, and the entropies too if they have a place. `logits` is used up."""
+        """Write the log-probs to the buffer, and the entropies if they have a place. `logits` is used up."""
         if self.in_place:
             call(
                 "log_softmax",
@@ -155,7 +155,7 @@ class Work:
 
 
 class ChunkedScores(torch.autograd.Function):
-    """`states` has the dtype of the products' factors, and `[tokens, 1]` `temperatures` that of their results."""
+    """`states` has the dtype of the products' factors, and `temperatures` that of their results."""
 
     @staticmethod
     def forward(

@@ -8,6 +8,7 @@ evaluation, or when the run is interrupted.
 import functools
 import math
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..collectors.base import check_buffer
 from ..collectors.sync import SyncLLMCollector
 from ..data.serialization import read_plain, write_plain
 from ..modules.attention.passes import input_device
+from ..modules.cpu.choice import choice_of
 from ..modules.log_probs import has_adapter
 from .collecting import Collector
 from .evaluation import evaluate, sees_answer
@@ -29,6 +31,7 @@ from .runs.callbacks import Callbacks, Run
 from .runs.checkpoints import Checkpoints
 from .runs.export import save_model
 from .runs.folder import prompts_digest
+from .runs.record import recorded_kernels
 from .runs.snapshots import BufferSnapshot, generators, load_buffer, set_generators
 
 _MOST_EMPTY_STEPS = 10
@@ -134,6 +137,7 @@ class Checkpointer:
                 owes_update=False
             )  # Finds a state that cannot be saved before anything is trained.
         self._checkpoints.clear_after(self.step)
+        self._record_kernels()
         self._logger._begin(self.step, fingerprints)
         self._announce()
         # A checkpoint is from before its step's evaluation, which is not repeated.
@@ -146,6 +150,17 @@ class Checkpointer:
                 }
                 self._callbacks.after_evaluation(self.step, metrics)
         return self
+
+    def _record_kernels(self) -> None:
+        if (choice := choice_of(self._learner._loss.model)) is None:
+            return
+        if (before := recorded_kernels(self._config)) not in (None, str(choice)):
+            warnings.warn(
+                f"the run goes on with other CPU kernels than {before}, which may change the last bits of its "
+                "results. Either this machine lacks them, or a script's own model needs use_cpu_kernels",
+                stacklevel=3,
+            )
+        self._folder.record["cpu_kernels"] = {"asked": self._config.model.cpu_kernels, "chosen": str(choice)}
 
     def _fingerprints(self) -> dict[str, str | None]:
         """Of what a run depends on, and a checkpoint does not hold."""

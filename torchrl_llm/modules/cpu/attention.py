@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,11 @@ _WIDEST_HEAD, _LARGEST_GROUP = 512, 256
 
 def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the kernel can compute attention for these `[tokens, heads, width]` states."""
-    (_, heads, width), (keys, key_heads, key_width), (values, value_heads, value_width) = query.shape, key.shape, value.shape
+    (_, heads, width), (keys, key_heads, key_width), (values, value_heads, value_width) = (
+        query.shape,
+        key.shape,
+        value.shape,
+    )
     return (
         (keys, key_heads, key_width, heads % key_heads) == (values, value_heads, width, 0)
         and max(width, value_width) <= _WIDEST_HEAD
@@ -27,13 +32,19 @@ def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def attend_to_pages(
-    query: Tensor, key: Tensor, value: Tensor, pool: Sequence[Tensor], spans: Tensor, seen: Tensor, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pool: Sequence[Tensor],
+    spans: Tensor,
+    seen: Tensor,
+    scale: float,
 ) -> Tensor:
     """Write each row's key and value to its last page, and return its query's result over all its pages.
 
     Args:
         pool: the keys and the values, as `[places, key heads, 64, width]`.
-        spans: `[rows, most pages, 3]` in int32: each page's place, its first position, and where the row leaves.
+        spans: `[rows, most pages, 3]` in int32, as `Plan.spans` gives them.
         seen: `[rows, 2]` in int32: the first position that the row sees, and its own.
     """
     output = query.new_empty(*query.shape[:2], value.shape[2])
@@ -49,8 +60,8 @@ class KeyRuns:
     from its first visible position up to its own.
 
     Args:
-        runs: `[runs, 5]`: the first key, the number of keys, the first position, the first query, and the query
-            after the last.
+        runs: `[runs, 5]`: the first key, the number of keys, the first position, the first query, and the
+            query after the last.
         queries: `[queries, 2]`: the first visible position, and the query's own.
     """
 
@@ -74,7 +85,7 @@ class KeyRuns:
         parts = min(4, torch.get_num_threads() // math.gcd(torch.get_num_threads(), heads))
         of_query = empty(query.shape, query.dtype)
         sums = [empty((parts, heads, keys, one.shape[2]), torch.float32).zero_() for one in (key, value)]
-        given = *_dense(grad, query, key, value), *self._tables, float(scale), *_dense(out, total)
+        given: Any = *_dense(grad, query, key, value), *self._tables, float(scale), *_dense(out, total)
         call("attend_backward", *given, of_query, *sums)
         of_key, of_value = (one.sum(0).transpose(0, 1) for one in sums)
         return of_query, of_key, of_value
@@ -86,11 +97,9 @@ def _dense(*tensors: Tensor) -> list[Tensor]:
 
 @functools.cache
 def _works() -> bool:
-    """Whether the kernel agrees with plain operations, forward and backward. If not, a warning says so once."""
+    """Whether the kernel agrees with plain operations, forward and backward. If not, a warning says so."""
     positions = np.arange(90)
-    layout = KeyRuns(
-        np.array([[0, 90, 0, 0, 90]]), np.stack([(positions - 70).clip(0), positions], 1)
-    )
+    layout = KeyRuns(np.array([[0, 90, 0, 0, 90]]), np.stack([(positions - 70).clip(0), positions], 1))
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.device("cpu"), apart:
         generator = torch.Generator().manual_seed(0)

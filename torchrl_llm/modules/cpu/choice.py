@@ -23,7 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_torchrl_llm_cpu_kernels"
 _ROUNDS = 5
-# A later route has to be this much faster than an earlier one. One that is this much slower is timed only once.
+# A later route has to be this much faster than an earlier one. One that is this much slower drops out.
 _WORTH_IT, _HOPELESS = 1.03, 4
 
 
@@ -92,6 +92,12 @@ def choice_of(model: nn.Module) -> Choice | None:
     return resolved(getattr(inner, _MARK, "auto")) if next(inner.parameters()).is_cpu else None
 
 
+def restore_choice(model: nn.Module, recorded: str) -> None:
+    """Go back to an earlier choice, in the jobs for which this machine has its kernels."""
+    parse_kernels(recorded, "the run's cpu_kernels")
+    setattr(inner_model(model), _MARK, recorded)
+
+
 def stop_fusing(model: nn.Module) -> None:
     setattr(inner_model(model), _MARK, getattr(inner_model(model), _MARK, "auto") + "/layers:torch")
 
@@ -132,7 +138,10 @@ def _timed(dtype: torch.dtype) -> Routes:
     sums = numbers[:, :768].clone(memory_format=torch.contiguous_format)
     weights = sums.to(dtype).repeat(24, 1, 1).unbind()  # As in a model, they come from memory, not the cache.
     jobs: dict[str, Callable[[str, Tensor], object]] = {
-        "decode": lambda route, weight: product(route, states[:16], weight),
+        "decode": lambda route, weight: [
+            product(route, states[:8], weight[:768]),
+            product(route, states[:32], weight[768:]),
+        ],
         "forward": lambda route, weight: product(route, states, weight),
         "input_grad": lambda route, weight: product(route, grad, weight.T),
         "weight_grad": lambda route, _: product_into(route, grad.T, states.T, sums, adds=True),

@@ -89,7 +89,8 @@ class _Gate(torch.autograd.Function):
 def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The rotary embedding that pairs each entry with the one half a width further on.
 
-    `states` is `[rows, heads, tokens, width]`. The tables are `[rows or 1, tokens, width]`, and get no gradient.
+    `states` is `[rows, heads, tokens, width]`. The tables are `[rows or 1, tokens, width]`, and get no
+    gradient.
     """
     return _Rotation.apply(states, cos, sin) if torch.is_grad_enabled() else _rotated(states, cos, sin, False)
 
@@ -97,7 +98,11 @@ def rotated(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _rotated(states: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
     rows, heads, tokens, width = states.shape
     # Attention wants each token's heads together.
-    out = empty((rows, tokens, heads, width), torch.promote_types(states.dtype, cos.dtype)).transpose(1, 2).detach()
+    out = (
+        empty((rows, tokens, heads, width), torch.promote_types(states.dtype, cos.dtype))
+        .transpose(1, 2)
+        .detach()
+    )
     given = (one if one.stride(-1) == 1 else one.contiguous() for one in (states, cos, sin))
     call("rotate", *given, is_backward, out)
     return out

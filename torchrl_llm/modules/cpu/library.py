@@ -1,7 +1,7 @@
 """Compiles the kernels in `native/` for this CPU, once, and calls them.
 
-They include no header of torch's, so that takes seconds, and a new release of torch needs no new build. Without
-a C++ compiler there is no library, and everything runs on torch's own operations.
+They include no header of torch's, so that takes seconds, and a new release of torch needs no new build.
+Without a C++ compiler there is no library, and everything runs on torch's own operations.
 """
 
 import ctypes
@@ -43,7 +43,9 @@ _DESCRIBE = [
 _DTYPES, _TYPES = (torch.float32, torch.bfloat16), (Tensor, nn.Parameter)
 _LARGE, _LINE, _CPU = 1 << 16, 64, torch.device("cpu")
 
-on_call: ContextVar[Callable[[Callable[[], object], list[Tensor]], None] | None] = ContextVar("on_call", default=None)
+on_call: ContextVar[Callable[[Callable[[], object], list[Tensor]], None] | None] = ContextVar(
+    "on_call", default=None
+)
 """Is given each kernel call as a function that repeats it, and the tensors whose memory that uses."""
 
 

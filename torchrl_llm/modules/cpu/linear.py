@@ -49,7 +49,8 @@ def takes_gradient_in_place(weight: Tensor) -> bool:
         and type(weight) is nn.Parameter
         and is_plain(weight)
         and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
-        and is_plain(grad := weight.grad)
+        and (grad := weight.grad) is not None
+        and is_plain(grad)
         and (grad.dtype, grad.layout) == (torch.float32, torch.strided)
         and grad.is_contiguous()
     )

@@ -1,8 +1,8 @@
 """Finds the modules of a model that a fused kernel can stand in for, and makes their new `forward`.
 
-Names only suggest candidates. A candidate is run on made-up numbers from tiny to huge, without its weights, and
-is replaced if its result and gradient are the kernel's. So a norm that subtracts the mean, or a gate with a
-clamp, keeps its own code. So does a call with arguments that the trial did not have.
+Names only suggest candidates. A candidate is run on made-up numbers from tiny to huge, without its weights,
+and is replaced if its result and gradient are the kernel's. So a norm that subtracts the mean, or a gate with
+a clamp, keeps its own code. So does a call with arguments that the trial did not have.
 """
 
 import copy
@@ -32,7 +32,7 @@ _tried: "weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Forward | None]]"
 def fast_forwards(
     root: nn.Module, choice: Choice, head: nn.Module | None
 ) -> Iterator[tuple[nn.Module, Forward]]:
-    """Yield each module that can run faster, with its new `forward`. One that already has its own is left out."""
+    """Yield each module that can run faster, with its new `forward`, unless it has been given its own."""
     rebound = functools.cache(_with_fused_rotary)
     for module in eager_modules(root):
         if "forward" in vars(module) or module is head:
@@ -114,7 +114,7 @@ def _stand_in(module: nn.Module, **children: Any) -> Any:
 
 
 def _epsilon(norm: nn.Module) -> float:
-    return float(vars(norm).get("variance_epsilon", vars(norm).get("eps")))
+    return float(vars(norm)["variance_epsilon" if "variance_epsilon" in vars(norm) else "eps"])
 
 
 def _as_norm(norm: nn.Module) -> Forward | None:
@@ -124,7 +124,7 @@ def _as_norm(norm: nn.Module) -> Forward | None:
     own = twin.forward(states)
     for offset in (0.0, 1.0):
         if _agree(own, rms_norm(states, weight, offset, epsilon), (states, weight)):
-            # Norms differ in where they round, so bf16 is taken only from those that round as the kernel does.
+            # Norms differ in where they round, so bf16 is fused only for those that round as we do.
             dtypes = [(torch.float32, torch.float32)]
             for dtype in (torch.float32, torch.bfloat16):
                 twin._parameters["weight"], rounded = weight.to(dtype), states.bfloat16()
@@ -137,9 +137,9 @@ def _as_norm(norm: nn.Module) -> Forward | None:
 
 def _norm_forward(offset: float, dtypes: list[Any], norm: Any, *args: Any, **kwargs: Any) -> Any:
     weight = norm.weight
-    if len(args) == 1 and not kwargs and _can_fuse(states := args[0], weight):
-        if (states.dtype, weight.dtype) in dtypes and states.shape[-1:] == weight.shape:
-            return rms_norm(states, weight, offset, _epsilon(norm))
+    is_plain_call = len(args) == 1 and not kwargs and _can_fuse(args[0], weight)
+    if is_plain_call and (args[0].dtype, weight.dtype) in dtypes and args[0].shape[-1:] == weight.shape:
+        return rms_norm(args[0], weight, offset, _epsilon(norm))
     return type(norm).forward(norm, *args, **kwargs)
 
 
@@ -167,7 +167,7 @@ def _gate_forward(names: tuple[str, ...], activation: str, mlp: Any, *args: Any,
 
 
 def _with_fused_rotary(forward: Any) -> Forward | None:
-    """A copy of a `forward`, decorators included, whose module seems to have our rotation. That is not changed."""
+    """A copy of a `forward`, decorators included, that finds our rotation under the name of its own."""
     if not isinstance(forward, FunctionType):
         return None
     names, cells = forward.__globals__, forward.__closure__ or ()
@@ -175,8 +175,8 @@ def _with_fused_rotary(forward: Any) -> Forward | None:
         if (rebound := _with_fused_rotary(inner)) is None:
             return None
         cells = tuple(CellType(rebound) if cell == CellType(inner) else cell for cell in cells)
-    elif _ROTARY in forward.__code__.co_names and _is_rotary(own := names.get(_ROTARY)):
-        names = names | {_ROTARY: functools.partial(_rotary, own)}
+    elif _ROTARY in forward.__code__.co_names and _is_rotary(names.get(_ROTARY)):
+        names = names | {_ROTARY: functools.partial(_rotary, names[_ROTARY])}
     else:
         return None
     twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)

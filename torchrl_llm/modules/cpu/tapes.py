@@ -1,8 +1,8 @@
 """Replays decode steps on a CPU without the model's Python, which takes as long as its products do.
 
 A tape lists the kernel calls and torch operations of one step, with the memory that each used. It is to a CPU
-what a graph is to CUDA. Attention alone is not on it: each replay calls that of its own step. So a tape serves
-any batch of about its number of rows, wherever their keys are.
+what a graph is to CUDA. Attention alone is not on it: each replay calls that of its own step. So a tape
+serves any batch of about its number of rows, wherever their keys are.
 
 A step that reads a tensor's value into Python could take another course next time, and gets no tape.
 """
@@ -168,7 +168,9 @@ class _Recorder(TorchDispatchMode):
         if tags & _NOT_REPEATABLE or any(type(one) not in (Tensor, type(None)) for one in results):
             self.obstacle = operator
         again = functools.partial(operator, *args, **kwargs)
-        self.actions.append(again if operator._schema.is_mutable else functools.partial(_into, again, results))
+        self.actions.append(
+            again if operator._schema.is_mutable else functools.partial(_into, again, results)
+        )
         return result
 
 

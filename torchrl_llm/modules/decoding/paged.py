@@ -126,7 +126,11 @@ class PagedDecoder(Decoder):
             return torch.empty(0)
         if self.tapes:
             return self.tapes.run(self._decode, self._layout())
-        return self.graphs.run(lambda: self._decode(self._layout())) if self.graphs else self._decode(self._layout())
+        return (
+            self.graphs.run(lambda: self._decode(self._layout()))
+            if self.graphs
+            else self._decode(self._layout())
+        )
 
     def _layout(self) -> StepLayout:
         return StepLayout(self._pool, self._shape, self._integers, self._spans)
@@ -167,5 +171,5 @@ class PagedDecoder(Decoder):
         self._forget_recordings()
 
     def _forget_recordings(self) -> None:
-        for recordings in filter(None, (self.graphs, self.tapes)):
+        if recordings := self.graphs or self.tapes:
             recordings.clear()

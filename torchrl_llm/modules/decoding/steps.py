@@ -150,7 +150,9 @@ class StepLayout:
         if self._spans is not None and scores.sinks is None and mask.can_fuse(query, key, value, scores):
             pool = self._pool.layers[layer]
             if (pool[0].dtype, pool[1].dtype) == (key.dtype, value.dtype):
-                return attend_to_pages(query, key, value, pool, self._spans, self._seen_under(mask), scores.scale)
+                return attend_to_pages(
+                    query, key, value, pool, self._spans, self._seen_under(mask), scores.scale
+                )
         keys, values = self._pool.write(layer, *self._slots, key, value)
         rows, heads, _ = query.shape
         of_queries, of_weights, to_rows = self._indices(key.shape[1], heads // key.shape[1])

@@ -54,15 +54,15 @@ class Draws:
         if self._ranked:
             scores, ids, is_kept = self._truncated(scores)
             kept = [ids.where(is_kept, -1)[:, : self._recorded]]
-        log_probs = scores.log_softmax(-1)
+        probs = scores.softmax(-1)
         if self._temperatures == {0}:
             tokens = scores.argmax(-1, keepdim=True)
         else:
-            tokens = _invert(log_probs.exp(), self._uniforms[self._step])
+            tokens = _invert(probs, self._uniforms[self._step])
             if 0 in self._temperatures:
                 tokens = scores.argmax(-1, keepdim=True).where(self._is_greedy, tokens)
         self._step, self.steps_left = self._step + 1, self.steps_left - 1
-        found = torch.cat([one.double() for one in (tokens, log_probs.gather(1, tokens), *kept)], 1)
+        found = torch.cat([one.double() for one in (tokens, probs.gather(1, tokens).log(), *kept)], 1)
         host = found.cpu().numpy()
         if not np.isfinite(host[:, 1]).all():
             raise FloatingPointError(

@@ -22,6 +22,8 @@ class ModelConfig:
     """Save memory by computing each layer again in the backward pass."""
     compile: bool = False
     """Compile each layer with `torch.compile`."""
+    cpu_kernels: str = "auto"
+    """The kernels on a CPU: `torch`, `onednn`, `native`, or `auto` for what timed best on this machine."""
     revision: str | None = None
     """The branch, tag or commit of a model on the hub. By default, its main branch."""
     trust_remote_code: bool = False

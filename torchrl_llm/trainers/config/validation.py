@@ -15,6 +15,7 @@ from ...utils.checks import (
     check_staleness,
     check_truncation,
 )
+from ...utils.kernel_names import parse_kernels
 from ..factories.data import answer_format, uses_tasks_reward
 from .schema import Config
 
@@ -63,6 +64,7 @@ def validate(config: Config) -> None:
     check_choice("mode", config.mode, ["sync", "async"])
     check_choice("rollout.backend", config.rollout.backend, ["transformers", "vllm"])
     check_choice("model.precision", config.model.precision, ["fp32", "bf16"])
+    parse_kernels(config.model.cpu_kernels, "model.cpu_kernels")
     check_choice("scoring.completions", config.scoring.completions, ["auto", "text", "messages"])
     check_choice("lora.export", config.lora.export, ["merged", "adapter"])
     check_choice("train.decay", config.train.decay, ["constant", "linear", "cosine"])

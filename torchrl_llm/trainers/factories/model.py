@@ -10,6 +10,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig, set_seed
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ...modules.cpu.choice import restore_choice, use_cpu_kernels
 from ...modules.model.patching import compile_layer, use_mixed_precision
 from ...modules.model.unwrapping import is_packed
 from ...modules.sharding import shard_model
@@ -18,6 +19,7 @@ from ..config.schema import Config
 from ..distributed import join_ranks, rank_count
 from ..memory import LOADING, advising
 from ..runs.adapters import AdapterRecord, check_adapter_reloads, with_adapter
+from ..runs.record import recorded_kernels
 from ..runs.snapshots import generators_untouched
 from .pretrained import adapter_base, read_model, read_tokenizer
 from .revisions import commit_of, located
@@ -43,6 +45,9 @@ def load_tokenizer(config: Config) -> Any:
 def load_model(config: Config) -> tuple[Any, Any]:
     """The model and its tokenizer. Under torchrun, the model is sharded over the ranks."""
     device, tokenizer = find_device(config.model.device, "model.device"), load_tokenizer(config)
+    devices = device.type, config.model.reference_device, config.rollout.device
+    if config.model.cpu_kernels != "auto" and "cpu" not in devices:
+        raise ValueError(f"model.cpu_kernels has no effect, since the model is on {device.type}")
     set_seed(config.seed % 2**32)
     return load_sharded(config, device) if rank_count() > 1 else load_whole(config, device), tokenizer
 
@@ -106,6 +111,10 @@ def load_whole(
             )
     if settings.compile:
         _compile_layers(model)
+    if recorded := recorded_kernels(config):
+        restore_choice(model, recorded)
+    else:
+        use_cpu_kernels(model, settings.cpu_kernels)
     return use_mixed_precision(model) if is_bf16 else model
 
 

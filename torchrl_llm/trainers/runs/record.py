@@ -50,10 +50,20 @@ def read_record(run: Path) -> dict[str, Any]:
 _LOCATIONS = ("model.name", "data.train", "data.eval")
 _FREE = re.compile(
     r"(run|log|checkpoint|workers|ray|vllm)\..*|.*micro_batch.*|.*device|.*timeout|max_staleness|callbacks"
-    r"|train\.(steps|lr|max_grad_norm)|model\.(compile|activation_checkpointing|trust_remote_code)"
+    r"|train\.(steps|lr|max_grad_norm)|model\.(compile|cpu_kernels|activation_checkpointing|trust_remote_code)"
     r"|rollout\.(backend|lockstep|cuda_graphs)|lora\.export|scoring\.workers"
     r"|eval\.(every|samples|temperature|top_k|top_p)"
 )
+
+
+def recorded_kernels(config: Config) -> str | None:
+    """The CPU kernels of the run that this config resumes, unless it now asks for others."""
+    if not config.run.resume or config.run.dir is None:
+        return None
+    run = Path(config.run.dir).expanduser()
+    kernels = check_run(run).get("cpu_kernels") if (run / "config.yaml").is_file() else None
+    is_same = isinstance(kernels, dict) and kernels.get("asked") == config.model.cpu_kernels
+    return kernels.get("chosen") if kernels and is_same else None
 
 
 def run_of(source: Path) -> Path:

@@ -1,7 +1,8 @@
 // Attention over a prefix tree, forward and backward. attention.py describes the arguments.
 //
 // A lane is one head of one query. A task takes a block of lanes that share a key head, and goes through the
-// keys that they see, a chunk at a time. Scores are `[keys, lanes]`, so the softmax needs no sum across lanes.
+// keys that they see, a chunk at a time. Scores are `[keys, lanes]`, so the softmax needs no sum across
+// lanes.
 #pragma once
 #include "tiles.h"
 
@@ -17,11 +18,18 @@ struct Query {
 
 class Block {
  public:
-  Block(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& runs, const Tensor& queries,
-        float scale, Index key_head, Index start)
-      : key(key), value(value), runs(runs), queries((Query*)queries.data), group(query.size[1] / key.size[1]),
-        key_head(key_head), start(start), count(smaller(MOST_LANES, queries.size[0] * group - start)),
-        lanes(rounded_up(count, 16)), width(rounded_up(query.size[2], 16)),
+  Block(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& runs,
+        const Tensor& queries, float scale, Index key_head, Index start)
+      : key(key),
+        value(value),
+        runs(runs),
+        queries((Query*)queries.data),
+        group(query.size[1] / key.size[1]),
+        key_head(key_head),
+        start(start),
+        count(smaller(MOST_LANES, queries.size[0] * group - start)),
+        lanes(rounded_up(count, 16)),
+        width(rounded_up(query.size[2], 16)),
         value_width(rounded_up(value.size[2], 16)) {
     for (Index lane = 0; lane < lanes; lane++) {
       Query own = lane < count ? this->queries[(start + lane) / group] : Query{0, -1};
@@ -44,7 +52,8 @@ class Block {
         }
         Vector fading = exponential(before - top);
         store(tops + lane, top), store(weights + lane, load(weights + lane) * fading + total);
-        for (float* own = sums + lane; own < sums + value_width * lanes; own += lanes) store(own, load(own) * fading);
+        for (float* own = sums + lane; own < sums + value_width * lanes; own += lanes)
+          store(own, load(own) * fading);
       }
       product({values, 1, value_width}, value_width, scores, size, lanes, sums, true);
     });
@@ -55,16 +64,18 @@ class Block {
     scatter(sums, weights, value_width, take(lanes * value_width), out);
   }
 
-  void backward(const Tensor& grad, const Tensor& out, const Tensor& totals, float scale, const Tensor& query_grad,
-                const Tensor& key_grad, const Tensor& value_grad, Index part) {
+  void backward(const Tensor& grad, const Tensor& out, const Tensor& totals, float scale,
+                const Tensor& query_grad, const Tensor& key_grad, const Tensor& value_grad, Index part) {
     float *grad_rows = take(lanes * value_width), *grad_columns = take(value_width * lanes);
     float *log_totals = zeros(lanes), *means = zeros(lanes), *scales = take(lanes);
-    float *sums = zeros(width * lanes), *slopes = take(KEYS * lanes), *of_chunk = take(KEYS * larger(width, value_width));
+    float *sums = zeros(width * lanes), *slopes = take(KEYS * lanes),
+          *of_chunk = take(KEYS * larger(width, value_width));
     gather(grad, 1, value_width, grad_rows, grad_columns);
     for (Index lane = 0; lane < count; lane++) {
       Vector products = {};
       for (Index at = 0; at < value_width; at += LANES)
-        products += load(grad_rows + lane * value_width + at) * out.read(out.at(numbers[lane], heads[lane], at), out.size[2] - at);
+        products += load(grad_rows + lane * value_width + at) *
+                    out.read(out.at(numbers[lane], heads[lane], at), out.size[2] - at);
       means[lane] = sum(products), scales[lane] = scale;
       log_totals[lane] = totals.floats()[totals.at(numbers[lane], heads[lane])];
     }
@@ -105,7 +116,8 @@ class Block {
   float* zeros(Index floats) { return (float*)memset(take(floats), 0, floats * sizeof(float)); }
 
   // `[rows, depth]` x `[depth, columns]`. Up to a strip of rows too many are read and written.
-  static void product(Strip left, Index rows, const float* right, Index depth, Index columns, float* out, bool adds) {
+  static void product(Strip left, Index rows, const float* right, Index depth, Index columns, float* out,
+                      bool adds) {
     Ahead nothing;
     for (Index row = 0; row < rows; row += STRIP, left.data += STRIP * left.row_stride)
       multiply_strip(left, right, columns, depth, columns, out + row * columns, columns, adds, nothing);
@@ -115,7 +127,8 @@ class Block {
   void gather(const Tensor from, float scale, Index stride, float* as_rows, float* as_columns) {
     for (Index lane = 0; lane < lanes; lane++)
       for (Index at = 0; at < stride; at += LANES) {
-        Vector own = lane < count ? from.read(from.at(numbers[lane], heads[lane], at), from.size[2] - at) : Vector{};
+        Vector own =
+            lane < count ? from.read(from.at(numbers[lane], heads[lane], at), from.size[2] - at) : Vector{};
         store(as_rows + lane * stride + at, own * scale);
       }
     pack({(char*)as_rows, false, {}, {1, stride}}, 0, stride, 0, lanes, as_columns, lanes);
@@ -125,15 +138,19 @@ class Block {
     pack({(char*)columns, false, {}, {1, lanes}}, 0, count, 0, stride, as_rows, stride);
     for (Index lane = 0; lane < count; lane++)
       for (Index at = 0, left = to.size[2]; left > 0; at += LANES, left -= LANES)
-        to.write(to.at(numbers[lane], heads[lane], at), load(as_rows + lane * stride + at) * scales[lane], left);
+        to.write(to.at(numbers[lane], heads[lane], at), load(as_rows + lane * stride + at) * scales[lane],
+                 left);
   }
 
-  // Fill `chunk`, `keys`, `values` and `scores`, and call `work(size)`, until all visible keys have been there.
-  template <class Work> void for_each_chunk(const Work& work) {
+  // Fill `chunk`, `keys`, `values` and `scores`, and call `work(size)`, until all visible keys have been
+  // there.
+  template <class Work>
+  void for_each_chunk(const Work& work) {
     Index size = 0;
     for (const Run *run = (Run*)runs.data, *end = run + runs.size[0]; run < end; run++) {
       int32_t low = INT32_MAX, high = -1;
-      for (Index number = larger(run->first_query, numbers[0]); number < smaller(run->end_query, numbers[count - 1] + 1); number++)
+      for (Index number = larger(run->first_query, numbers[0]);
+           number < smaller(run->end_query, numbers[count - 1] + 1); number++)
         low = smaller(low, queries[number].first_seen), high = larger(high, queries[number].position);
       for (int32_t at = larger(low, run->position); at <= high && at < run->position + run->count; at++) {
         chunk[size++] = {run->key + at - run->position, 1, at, run->first_query, run->end_query};
@@ -147,7 +164,8 @@ class Block {
     const Tensor key = this->key, value = this->value;
     for (Index k = 0; k < size; k++) {
       Index later = k + 8 < size ? chunk[k + 8].key : chunk[k].key + 8;
-      // A weight of 0 would not hide a value that is not finite. So that spoils its key instead, which is hidden.
+      // A weight of 0 would not hide a value that is not finite. So that spoils its key instead, which is
+      // hidden.
       Vector spoilt = {};
       for (Index at = 0; at < value_width; at += LANES) {
         __builtin_prefetch(value.address(value.at(later, key_head) + at));
@@ -156,17 +174,20 @@ class Block {
       }
       for (Index at = 0; at < width; at += LANES) {
         __builtin_prefetch(key.address(key.at(later, key_head) + at));
-        store(keys + k * width + at, key.read(key.at(chunk[k].key, key_head) + at, key.size[2] - at) + spoilt);
+        store(keys + k * width + at,
+              key.read(key.at(chunk[k].key, key_head) + at, key.size[2] - at) + spoilt);
       }
     }
     product({keys, width, 1}, size, query_columns, width, lanes, scores, false);
     for (Index lane = 0; lane < lanes; lane += LANES) {
-      Integers number = (Integers)load((float*)numbers + lane), first = (Integers)load((float*)first_seen + lane);
+      Integers number = (Integers)load((float*)numbers + lane),
+               first = (Integers)load((float*)first_seen + lane);
       Integers last = (Integers)load((float*)positions + lane);
       for (Index k = 0; k < size; k++) {
         Run own = chunk[k];
         // Negative where one of the four conditions fails.
-        Integers margin = (number - own.first_query) | (own.end_query - 1 - number) | (own.position - first) | (last - own.position);
+        Integers margin = (number - own.first_query) | (own.end_query - 1 - number) | (own.position - first) |
+                          (last - own.position);
         store(scores + k * lanes + lane, margin < 0 ? all(-INFINITE) : load(scores + k * lanes + lane));
       }
     }

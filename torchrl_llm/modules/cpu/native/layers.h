@@ -6,7 +6,7 @@
 
 INLINE float inverse_rms(const Tensor& states, Index row, float epsilon) {
   Vector squares = {};
-  FOR_EACH_VECTOR(states.size[1]) {
+  FOR_EACH_VECTOR (states.size[1]) {
     Vector x = states.read(states.at(row, at), left);
     squares += x * x;
   }
@@ -14,10 +14,11 @@ INLINE float inverse_rms(const Tensor& states, Index row, float epsilon) {
 }
 
 // The normalised states are rounded to their own dtype before they are scaled, as Llama's are.
-KERNEL void rms_norm(const Tensor& states, const Tensor& weight, float offset, float epsilon, const Tensor& out) {
+KERNEL void rms_norm(const Tensor& states, const Tensor& weight, float offset, float epsilon,
+                     const Tensor& out) {
   for_each_row(states.size[0], states.size[1], [=](Index row) {
     float scale = inverse_rms(states, row, epsilon);
-    FOR_EACH_VECTOR(states.size[1]) {
+    FOR_EACH_VECTOR (states.size[1]) {
       Vector normal = states.rounded(states.read(states.at(row, at), left) * scale);
       out.write(out.at(row, at), normal * (weight.read(at, left) + offset), left);
     }
@@ -32,15 +33,17 @@ KERNEL void rms_norm_backward(const Tensor& grad, const Tensor& states, const Te
     for (Index row = part * size; row < smaller(rows, (part + 1) * size); row++) {
       float scale = inverse_rms(states, row, epsilon);
       Vector products = {};
-      FOR_EACH_VECTOR(width) {
+      FOR_EACH_VECTOR (width) {
         Vector own = grad.read(grad.at(row, at), left) * states.read(states.at(row, at), left) * scale;
         products += own * (weight.read(at, left) + offset);
-        weight_grads.write(weight_grads.at(part, at), weight_grads.read(weight_grads.at(part, at), left) + own, left);
+        weight_grads.write(weight_grads.at(part, at),
+                           weight_grads.read(weight_grads.at(part, at), left) + own, left);
       }
       float along = sum(products) / width * scale;
-      FOR_EACH_VECTOR(width) {
+      FOR_EACH_VECTOR (width) {
         Vector scaled = grad.read(grad.at(row, at), left) * (weight.read(at, left) + offset);
-        states_grad.write(states_grad.at(row, at), (scaled - states.read(states.at(row, at), left) * along) * scale, left);
+        states_grad.write(states_grad.at(row, at),
+                          (scaled - states.read(states.at(row, at), left) * along) * scale, left);
       }
     }
   });
@@ -50,7 +53,7 @@ INLINE Vector sigmoid(Vector x) { return 1 / (1 + exponential(-x)); }
 
 KERNEL void gated(const Tensor& gate, const Tensor& up, float linear, float cubic, const Tensor& out) {
   for_each_row(gate.size[0], gate.size[1], [=](Index row) {
-    FOR_EACH_VECTOR(gate.size[1]) {
+    FOR_EACH_VECTOR (gate.size[1]) {
       Vector x = gate.read(gate.at(row, at), left);
       Vector active = gate.rounded(x * sigmoid(x * (linear + cubic * x * x)));
       out.write(out.at(row, at), active * up.read(up.at(row, at), left), left);
@@ -58,10 +61,10 @@ KERNEL void gated(const Tensor& gate, const Tensor& up, float linear, float cubi
   });
 }
 
-KERNEL void gated_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, float linear, float cubic,
-                           const Tensor& gate_grad, const Tensor& up_grad) {
+KERNEL void gated_backward(const Tensor& grad, const Tensor& gate, const Tensor& up, float linear,
+                           float cubic, const Tensor& gate_grad, const Tensor& up_grad) {
   for_each_row(gate.size[0], gate.size[1], [=](Index row) {
-    FOR_EACH_VECTOR(gate.size[1]) {
+    FOR_EACH_VECTOR (gate.size[1]) {
       Vector x = gate.read(gate.at(row, at), left), own = grad.read(grad.at(row, at), left);
       Vector open = sigmoid(x * (linear + cubic * x * x));
       Vector slope = open * (1 + (1 - open) * x * (linear + 3 * cubic * x * x));
@@ -72,14 +75,18 @@ KERNEL void gated_backward(const Tensor& grad, const Tensor& gate, const Tensor&
 }
 
 // States are `[rows, heads, tokens, width]`, and the tables `[rows, tokens, width]`.
-KERNEL void rotate(const Tensor& states, const Tensor& cos, const Tensor& sin, int backward, const Tensor& out) {
+KERNEL void rotate(const Tensor& states, const Tensor& cos, const Tensor& sin, int backward,
+                   const Tensor& out) {
   Index heads = states.size[1], tokens = states.size[2], half = states.size[3] / 2;
   for_each_row(states.size[0] * tokens, 2 * half * heads, [=](Index index) {
     Index row = index / tokens, token = index % tokens, of_table = cos.size[0] == 1 ? 0 : row;
-    FOR_EACH_VECTOR(half) {
-      auto of = [&](const Tensor& table, Index side) { return table.read(table.at(of_table, token, at + side * half), left); };
+    FOR_EACH_VECTOR (half) {
+      auto of = [&](const Tensor& table, Index side) {
+        return table.read(table.at(of_table, token, at + side * half), left);
+      };
       Vector first_cos = of(cos, 0), second_cos = of(cos, 1);
-      Vector first_sin = backward ? of(sin, 1) : -of(sin, 0), second_sin = backward ? -of(sin, 0) : of(sin, 1);
+      Vector first_sin = backward ? of(sin, 1) : -of(sin, 0),
+             second_sin = backward ? -of(sin, 0) : of(sin, 1);
       for (Index head = 0; head < heads; head++) {
         Index from = states.at(row, head, token) + at, to = out.at(row, head, token) + at;
         Vector first = states.read(from, left), second = states.read(from + half, left);

@@ -27,13 +27,16 @@ INLINE void dot_tile(const Tensor& given, const float* states, Index stride, Ahe
       __builtin_prefetch(ahead.data + row * ahead.stride + at * (IS_BF16 ? 2 : 4), 0, 2);
     step(at, LANES);
   }
-  UNROLLED for (int first = 0; first < STATES * STREAMS; first += LANES) store(results + first, sums_of(sums + first));
+  UNROLLED for (int first = 0; first < STATES * STREAMS; first += LANES)
+      store(results + first, sums_of(sums + first));
 }
 
 // The rows of a tile lie far apart, since memory delivers several streams much faster than one.
 static void multiply_handful(const Tensor& states, const Tensor& weight, const Tensor& out, bool adds) {
-  Index rows = states.size[0], depth = states.size[1], stride = rounded_up(depth, LANES), height = weight.size[0];
-  Index groups = parts_of(rows, STATES), size = even_part(height, smaller<Index>(768, height / threads() / 2 + STREAMS), STREAMS);
+  Index rows = states.size[0], depth = states.size[1], stride = rounded_up(depth, LANES),
+        height = weight.size[0];
+  Index groups = parts_of(rows, STATES),
+        size = even_part(height, smaller<Index>(768, height / threads() / 2 + STREAMS), STREAMS);
   in_parallel(parts_of(height, size), [&](Index task) {
     alignas(64) float results[rounded_up(STATES * STREAMS, LANES)];
     pack(states, 0, rows, 0, depth, room(), stride);
@@ -41,15 +44,19 @@ static void multiply_handful(const Tensor& states, const Tensor& weight, const T
     Index begin = task * size, count = smaller(size, height - begin), apart = count / STREAMS;
     // Rows that are left over have a tile each, in which all streams are the same.
     for (Index index = 0; index < apart + count % STREAMS; index++) {
-      Index first = begin + (index < apart ? index : index + apart * (STREAMS - 1)), step = index < apart ? apart : 0;
+      Index first = begin + (index < apart ? index : index + apart * (STREAMS - 1)),
+            step = index < apart ? apart : 0;
       Tensor tile{weight.address(weight.at(first)), weight.is_bf16, {STREAMS, depth}, {weight.at(step), 1}};
       for (Index group = 0; group < groups; group++) {
         // Each group of states fetches its share of the next tile.
         Index share = group * STREAMS / groups, end = (group + 1) * STREAMS / groups;
-        Ahead ahead{tile.address(tile.at(share) + weight.at(1)), end - share, tile.address(tile.at(1)) - tile.data};
+        Ahead ahead{tile.address(tile.at(share) + weight.at(1)), end - share,
+                    tile.address(tile.at(1)) - tile.data};
         const float* own = room() + group * STATES * stride;
-        if (weight.is_bf16) dot_tile<true>(tile, own, stride, ahead, results);
-        else dot_tile<false>(tile, own, stride, ahead, results);
+        if (weight.is_bf16)
+          dot_tile<true>(tile, own, stride, ahead, results);
+        else
+          dot_tile<false>(tile, own, stride, ahead, results);
         for (Index state = 0; state < smaller(STATES, rows - group * STATES); state++)
           for (Index row = 0; row < (step ? STREAMS : 1); row++) {
             float& to = out.floats()[out.at(group * STATES + state, first + row * step)];
@@ -84,7 +91,8 @@ static void deliver(float* sums, Tensor out, Index top, Index rows, Index first,
 
 // A band of the left factor, in place if it is whole rows of floats.
 INLINE Strip band_of(const Tensor& left, Index top, Index rows, Index start, Index depth, float* copy) {
-  if (left.stride[1] != 1) return pack(left.transposed(), start, depth, top, rows, copy, BAND), Strip{copy, 1, BAND};
+  if (left.stride[1] != 1)
+    return pack(left.transposed(), start, depth, top, rows, copy, BAND), Strip{copy, 1, BAND};
   if (!left.is_bf16 && rows == BAND) return {left.floats() + left.at(top, start), left.stride[0], 1};
   Index stride = rounded_up(depth, LANES);
   memset(copy + rows * stride, 0, (BAND - rows) * stride * sizeof(float));
@@ -94,7 +102,8 @@ INLINE Strip band_of(const Tensor& left, Index top, Index rows, Index start, Ind
 static void multiply_blocks(const Tensor left, const Tensor right, const Tensor out, bool adds, bool is_few) {
   Index height = out.size[0], width = out.size[1], inner = left.size[1];
   Index depth = even_part(inner, is_few ? smaller(MOST_DEPTH, BLOCK / rounded_up(width, TILE)) : DEPTH, 16);
-  Index wide = even_part(width, BLOCK / depth, TILE), across = parts_of(width, wide), down = is_few ? 2 * threads() : 1;
+  Index wide = even_part(width, BLOCK / depth, TILE), across = parts_of(width, wide),
+        down = is_few ? 2 * threads() : 1;
   while (across * down < 4 * threads() && across * down % threads()) down++;
   Index tall = even_part(height, smaller<Index>(parts_of(height, down) + BAND - 1, 4096), BAND);
 
@@ -118,9 +127,9 @@ static void multiply_blocks(const Tensor left, const Tensor right, const Tensor 
         for (Index column = 0; column < columns; column += TILE) {
           Index count = smaller(TILE, columns - column);
           for (Index row = 0; row < rows; row += STRIP)
-            multiply_strip({band.data + row * band.row_stride, band.row_stride, band.step}, block + column * deep,
-                           rounded_up(count, LANES), deep, count, sums + row * TILE, TILE, false,
-                           results.rows > 0 ? results : next);
+            multiply_strip({band.data + row * band.row_stride, band.row_stride, band.step},
+                           block + column * deep, rounded_up(count, LANES), deep, count, sums + row * TILE,
+                           TILE, false, results.rows > 0 ? results : next);
           deliver(sums, out, top, rows, first + column, count, adds || start);
         }
       }
@@ -128,11 +137,14 @@ static void multiply_blocks(const Tensor left, const Tensor right, const Tensor 
   });
 }
 
-// Write or add `left` x `weight` transposed. `out` is in fp32. No size is 0, and each matrix has a stride of 1.
+// Write or add `left` x `weight` transposed. `out` is in fp32. No size is 0, and each matrix has a stride
+// of 1.
 KERNEL void multiply(const Tensor& left, const Tensor& weight, const Tensor& out, int adds) {
   Index rows = left.size[0];
-  if (rows > FEW_ROWS || weight.stride[1] != 1) return multiply_blocks(left, weight.transposed(), out, adds, false);
-  if (rows <= HANDFUL && HANDFUL * rounded_up(left.size[1], LANES) <= ROOM) return multiply_handful(left, weight, out, adds);
+  if (rows > FEW_ROWS || weight.stride[1] != 1)
+    return multiply_blocks(left, weight.transposed(), out, adds, false);
+  if (rows <= HANDFUL && HANDFUL * rounded_up(left.size[1], LANES) <= ROOM)
+    return multiply_handful(left, weight, out, adds);
   // As the left factor, the weights are read once, in place.
   multiply_blocks(weight, left.transposed(), out.transposed(), adds, true);
 }

@@ -11,7 +11,7 @@ struct Strip {
   Index row_stride, step;
 };
 
-// A block of a matrix to fetch from memory, a line at a time, while an earlier block is multiplied.
+// A block of a matrix to fetch from memory, two lines at a time, while an earlier block is multiplied.
 struct Ahead {
   const char* data = nullptr;
   Index rows = 0, stride = 0, bytes = 0, done = 0;
@@ -26,9 +26,8 @@ struct Ahead {
   }
 
   INLINE void fetch() {
-    if (rows <= 0) return;
-    __builtin_prefetch(data + done, 0, 2);
-    if ((done += 64) >= bytes) done = 0, data += stride, rows--;
+    __builtin_prefetch(data + done, 0, 2), __builtin_prefetch(data + done + 64, 0, 2);
+    if ((done += 128) >= bytes) done = 0, data += stride, rows--;
   }
 };
 
@@ -46,33 +45,52 @@ INLINE void multiply_tile(Strip left, const float* right, Index right_stride, In
     }
     left.data += left.step, right += right_stride;
   };
-  for (; depth >= 2 && ahead.rows > 0; depth -= 2) ahead.fetch(), step(), step();
+  for (; depth >= 4; depth -= 4) {
+    if (ahead.rows > 0) ahead.fetch();
+    step(), step(), step(), step();
+  }
   given = ahead;
   for (; depth > 0; depth--) step();
-  UNROLLED for (int row = 0; row < STRIP; row++)
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-      float* to = out + row * out_stride + v * LANES;
-      store(to, adds ? sums[row][v] + load(to) : sums[row][v]);
-    }
+  UNROLLED for (int row = 0; row < STRIP; row++) UNROLLED for (int v = 0; v < VECTORS; v++) {
+    float* to = out + row * out_stride + v * LANES;
+    store(to, adds ? sums[row][v] + load(to) : sums[row][v]);
+  }
+}
+
+// The common strides are made constants, which spares a fifth of the instructions.
+template <int VECTORS>
+__attribute__((noinline)) void multiply_any_tile(Strip left, const float* right, Index right_stride,
+                                                 Index depth, float* out, Index out_stride, bool adds,
+                                                 Ahead& ahead) {
+  constexpr Index PACKED = VECTORS * LANES;
+  if (right_stride == PACKED && left.step == 1)
+    multiply_tile<VECTORS>({left.data, left.row_stride, 1}, right, PACKED, depth, out, out_stride, adds,
+                           ahead);
+  else if (right_stride == PACKED && left.row_stride == 1 && left.step == 16)
+    multiply_tile<VECTORS>({left.data, 1, 16}, right, PACKED, depth, out, out_stride, adds, ahead);
+  else
+    multiply_tile<VECTORS>(left, right, right_stride, depth, out, out_stride, adds, ahead);
 }
 
 // Write or add `[STRIP, depth]` x `[depth, columns]` to `out`. `columns` is rounded up to whole vectors.
-__attribute__((noinline)) static void multiply_strip(Strip left, const float* right, Index right_stride,
-                                                     Index depth, Index columns, float* out, Index out_stride,
-                                                     bool adds, Ahead& ahead) {
+INLINE void multiply_strip(Strip left, const float* right, Index right_stride, Index depth, Index columns,
+                           float* out, Index out_stride, bool adds, Ahead& ahead) {
   for (; columns > 0; columns -= TILE, right += TILE, out += TILE) {
-    if (columns > 2 * LANES) multiply_tile<3>(left, right, right_stride, depth, out, out_stride, adds, ahead);
-    else if (columns > LANES) multiply_tile<2>(left, right, right_stride, depth, out, out_stride, adds, ahead);
-    else multiply_tile<1>(left, right, right_stride, depth, out, out_stride, adds, ahead);
+    auto multiply = columns > 2 * LANES ? multiply_any_tile<3>
+                    : columns > LANES   ? multiply_any_tile<2>
+                                        : multiply_any_tile<1>;
+    multiply(left, right, right_stride, depth, out, out_stride, adds, ahead);
   }
 }
 
 // Copy a block of a matrix, one of whose strides is 1, to rows of floats. Zeros fill up their last vector.
-static void pack(const Tensor matrix, Index top, Index rows, Index first, Index columns, float* to, Index stride) {
+static void pack(const Tensor matrix, Index top, Index rows, Index first, Index columns, float* to,
+                 Index stride) {
   if (matrix.stride[1] == 1) {
     for (Index row = 0; row < rows; row++)
       for (Index column = 0; column < columns; column += LANES)
-        store(to + row * stride + column, matrix.read(matrix.at(top + row, first + column), columns - column));
+        store(to + row * stride + column,
+              matrix.read(matrix.at(top + row, first + column), columns - column));
     return;
   }
   for (Index column = 0; column < columns; column += LANES)
@@ -82,12 +100,15 @@ static void pack(const Tensor matrix, Index top, Index rows, Index first, Index 
         const float* from = matrix.floats() + matrix.at(top + row, first + column);
         UNROLLED for (int lane = 0; lane < LANES; lane++) square[lane] = load(from + lane * matrix.stride[1]);
         transpose(square);
-        UNROLLED for (int lane = 0; lane < LANES; lane++) store(to + (row + lane) * stride + column, square[lane]);
+        UNROLLED for (int lane = 0; lane < LANES; lane++)
+            store(to + (row + lane) * stride + column, square[lane]);
         continue;
       }
       for (int lane = 0; lane < LANES; lane++)
-        square[lane] = matrix.read(matrix.at(top + row, first + column + lane), column + lane < columns ? rows - row : 0);
+        square[lane] = matrix.read(matrix.at(top + row, first + column + lane),
+                                   column + lane < columns ? rows - row : 0);
       transpose(square);
-      for (int lane = 0; lane < smaller<Index>(LANES, rows - row); lane++) store(to + (row + lane) * stride + column, square[lane]);
+      for (int lane = 0; lane < smaller<Index>(LANES, rows - row); lane++)
+        store(to + (row + lane) * stride + column, square[lane]);
     }
 }

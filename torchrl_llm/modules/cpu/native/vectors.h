@@ -12,7 +12,8 @@
 
 #if defined(__AVX512F__)
 #define LANES 16
-#define EACH_LANE(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7), F(8), F(9), F(10), F(11), F(12), F(13), F(14), F(15)
+#define EACH_LANE(F) \
+  F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7), F(8), F(9), F(10), F(11), F(12), F(13), F(14), F(15)
 #elif defined(__AVX__)
 #define LANES 8
 #define EACH_LANE(F) F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7)
@@ -29,8 +30,14 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 constexpr float INFINITE = __builtin_inff();
 
-template <class T> INLINE T smaller(T a, T b) { return a < b ? a : b; }
-template <class T> INLINE T larger(T a, T b) { return a > b ? a : b; }
+template <class T>
+INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
 constexpr Index parts_of(Index count, Index size) { return (count + size - 1) / size; }
 constexpr Index rounded_up(Index count, Index size) { return parts_of(count, size) * size; }
 
@@ -57,7 +64,8 @@ INLINE void store(float* to, Vector values) { memcpy(to, &values, sizeof values)
 // To the nearest bf16 number, with ties to even.
 INLINE Vector rounded_to_bf16(Vector values) {
   Bits bits = (Bits)values;
-  return values == values ? (Vector)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : all(__builtin_nanf(""));
+  return values == values ? (Vector)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000)
+                          : all(__builtin_nanf(""));
 }
 
 // Within two units of the last place. It is 0 below -87, and stops growing at 88. NaN stays NaN.
@@ -82,24 +90,24 @@ INLINE Vector exponential(Vector given) {
 #endif
 
 INLINE float sum(Vector values) {
-  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
-    values = INTERLEAVE(values, values, FIRST) + INTERLEAVE(values, values, SECOND);
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) values =
+      INTERLEAVE(values, values, FIRST) + INTERLEAVE(values, values, SECOND);
   return values[0];
 }
 
 INLINE float largest(Vector values) {
-  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++)
-    values = larger(INTERLEAVE(values, values, FIRST), INTERLEAVE(values, values, SECOND));
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) values =
+      larger(INTERLEAVE(values, values, FIRST), INTERLEAVE(values, values, SECOND));
   return values[0];
 }
 
 // Lane i of the result is the sum of vector i. The vectors are used up.
 INLINE Vector sums_of(Vector* square) {
   UNROLLED for (int round = 1; round <= __builtin_ctz(LANES); round++)
-    UNROLLED for (int row = 0, half = LANES >> round; row < half; row++) {
-      Vector a = square[row], b = square[row + half];
-      square[row] = INTERLEAVE(a, b, FIRST) + INTERLEAVE(a, b, SECOND);
-    }
+      UNROLLED for (int row = 0, half = LANES >> round; row < half; row++) {
+    Vector a = square[row], b = square[row + half];
+    square[row] = INTERLEAVE(a, b, FIRST) + INTERLEAVE(a, b, SECOND);
+  }
   return square[0];
 }
 
@@ -182,21 +190,22 @@ inline float* room() {
 }
 
 // Call `work(task)` for each task. A thread that is done takes the next, since cores differ in speed.
-template <class Work> void in_parallel(Index tasks, const Work& work) {
+template <class Work>
+void in_parallel(Index tasks, const Work& work) {
   struct Shared {
     const Work& work;
     Index tasks, next;
   } shared{work, tasks, 0};
   auto serve = [](Index, Index, void* context) {
     Shared& own = *(Shared*)context;
-    for (Index task; (task = __atomic_fetch_add(&own.next, 1, __ATOMIC_RELAXED)) < own.tasks;)
-      own.work(task);
+    for (Index task; (task = __atomic_fetch_add(&own.next, 1, __ATOMIC_RELAXED)) < own.tasks;) own.work(task);
   };
   parallel_for(0, smaller(tasks, threads()), 1, serve, &shared);
 }
 
 // Call `work(row)` for each row, in tasks that are worth a thread's while.
-template <class Work> void for_each_row(Index rows, Index width, const Work& work) {
+template <class Work>
+void for_each_row(Index rows, Index width, const Work& work) {
   Index size = parts_of(1 << 14, larger<Index>(width, 1));
   in_parallel(parts_of(rows, size), [&](Index task) {
     for (Index row = task * size; row < smaller(rows, (task + 1) * size); row++) work(row);

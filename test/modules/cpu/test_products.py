@@ -1,0 +1,76 @@
+"""Each route to a matrix product, against float64."""
+
+import pytest
+import torch
+from helpers import assert_sampler_is_exact, assert_scorer_is_exact, row, stack, tiny_model
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from torchrl_llm import TransformersPolicy, use_cpu_kernels
+from torchrl_llm.modules.cpu.products import product, product_into, route_works
+from torchrl_llm.utils.kernel_names import ROUTES
+
+SIZES = st.sampled_from([1, 2, 5, 16, 20, 21, 33, 48, 96, 97, 130, 400])
+
+
+def laid_out(rows, columns, dtype, layout):
+    """NaNs surround a slice, so that reading past its edge shows."""
+    if layout == "transposed":
+        return laid_out(columns, rows, dtype, "slice").T
+    whole = torch.full((rows + 2, 2 * columns + 3), torch.nan, dtype=dtype)
+    part = whole[1:-1, 1 : columns + 1] if layout == "slice" else whole[1:-1, 1 : 2 * columns + 1 : 2]
+    return part.copy_(torch.randn(rows, columns))
+
+
+def check_product(route, rows, depth, columns, dtype, layouts, threads=1):
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    left, weight = laid_out(rows, depth, dtype, layouts[0]), laid_out(columns, depth, dtype, layouts[1])
+    bias, right = torch.randn(columns).to(dtype), left.double() @ weight.double().T
+    tolerance = depth**0.5 * (5e-6 if dtype == torch.float32 else 0.04)
+    result = product(route, left, weight, bias)
+    assert (result.dtype, result.is_contiguous()) == (dtype, True)
+    torch.testing.assert_close(result.double(), right + bias, atol=tolerance, rtol=0)
+    guarded = torch.ones(rows + 2, columns)
+    product_into(route, left, weight, guarded[1:-1], adds=True)
+    torch.testing.assert_close(guarded[1:-1].double(), right + 1, atol=tolerance, rtol=0)
+    assert (guarded[[0, -1]] == 1).all()
+
+
+@settings(max_examples=250)
+@given(
+    st.sampled_from([*ROUTES, "native", "native"]),
+    SIZES,
+    SIZES,
+    SIZES,
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.tuples(*[st.sampled_from(["slice", "slice", "transposed", "every other"])] * 2),
+    st.sampled_from([1, 1, 1, 3]),
+)
+@example("native", 3, 20001, 7, torch.float32, ("slice", "slice"), 1)
+@example("native", 90, 5000, 19, torch.bfloat16, ("slice", "slice"), 1)
+@example("native", 7, 9, 9000, torch.float32, ("slice", "slice"), 2)
+@example("native", 4200, 9, 300, torch.float32, ("transposed", "transposed"), 2)
+def test_each_route_equals_the_product_in_float64(route, rows, depth, columns, dtype, layouts, threads):
+    if route_works(route, dtype):
+        check_product(route, rows, depth, columns, dtype, layouts, threads)
+
+
+def test_our_own_route_works_and_refuses_shapes_that_do_not_fit():
+    assert route_works("native", torch.float32) and route_works("native", torch.bfloat16)
+    with pytest.raises(RuntimeError, match="2x3 and 5x4 cannot be multiplied"):
+        product("native", torch.ones(2, 3), torch.ones(4, 5))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_fused_optimisers_step_reaches_the_next_pass_unannounced(tokenizer, route):
+    model = use_cpu_kernels(tiny_model("phi"), route)
+    policy = TransformersPolicy(model, tokenizer, max_new_tokens=7, seed=0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, fused=True)
+    for _ in range(2):
+        assert_sampler_is_exact(model, policy(stack(row([5, 6, 7]) for _ in range(3))))
+        assert_scorer_is_exact(model, [row([5, 6], list(range(3, 120)))])
+        ids = torch.tensor([[5, 6, 7, 8]])
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
