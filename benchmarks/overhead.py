@@ -1,5 +1,6 @@
 """What a step costs without a model (env, rows, buffer, advantage), and how soon the command answers."""
 
+import argparse
 import random
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import torchrl_llm as llm
 
 GROUP_SIZE, NEW_TOKENS = 8, 64
+REPEATS = {32: 21, 512: 5, 4096: 3}  # By the number of rows in a step.
 
 
 class InstantBackend(list):
@@ -60,18 +62,26 @@ def make_step(rows: int, policy: llm.TransformersPolicy, tokenizer) -> Callable[
     return step
 
 
-def main() -> None:
+def time_commands() -> None:
     for arguments in (["--help"], ["train", "train.stepz=3"], ["train", "rollout.group_size=1"]):
         command = [sys.executable, "-m", "torchrl_llm", *arguments]
         seconds = median_seconds(lambda command=command: subprocess.run(command, capture_output=True), 5)
         print(f"torchrl-llm {' '.join(arguments)}: {seconds:.2f} s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", choices=REPEATS, help="time only steps of these sizes")
+    sizes = parser.parse_args().rows
+    if sizes is None:
+        time_commands()
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
         AutoTokenizer.from_pretrained(MODEL),
     )
     policy = InstantPolicy(model, tokenizer, max_new_tokens=NEW_TOKENS)
-    for rows, repeats in ((32, 21), (512, 5), (4096, 3)):
-        seconds = median_seconds(make_step(rows, policy, tokenizer), repeats)
+    for rows in sizes or REPEATS:
+        seconds = median_seconds(make_step(rows, policy, tokenizer), REPEATS[rows])
         print(f"{rows} rows: {seconds * 1e3:.0f} ms, or {seconds / rows * 1e3:.2f} ms a row", flush=True)
 
 

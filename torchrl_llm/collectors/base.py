@@ -26,6 +26,7 @@ class GroupCollector(BaseCollector):
 
     init_random_frames = 0
     total_frames = -1
+    _iterator: Iterator[TensorDictBase | None] | None = None
 
     def __init__(
         self,
@@ -65,11 +66,14 @@ class GroupCollector(BaseCollector):
         return self.total_batches
 
     def next(self) -> TensorDictBase | None:
+        """The next batch, or None after the last. TorchRL's would copy every row to clear its device."""
         try:
-            return super().next()
+            self._iterator = self._iterator or iter(self)
+            batch = next(self._iterator, None)
         except BaseException:
             self._iterator = None  # Its end would otherwise be taken for the end of the data.
             raise
+        return batch if batch is None or batch.device is None else batch.copy().clear_device_()
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         for batch in self._batches():

@@ -15,6 +15,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from ..utils.functions import FileFunction
+from .entries import tensor_of
 from .rows import TRUNCATED, Key, Turn, read
 
 EPSILON = 1e-6
@@ -59,7 +60,7 @@ class Episode:
     """
 
     def __init__(self, rows: list[TensorDictBase], reward_key: Key) -> None:
-        self.rows, self.turn_rewards = rows, [float(row.get(reward_key)) for row in rows]
+        self.rows, self.turn_rewards = rows, [float(read(row, reward_key)) for row in rows]
         self.total = sum(self.turn_rewards)
         self.is_truncated = bool(read(rows[-1], TRUNCATED, False))
         self.advantages = torch.zeros(1, dtype=torch.float64)
@@ -72,10 +73,9 @@ class Episode:
         return sum(float(read(row, (*_PARTS, name))) for row in self.rows)
 
     def advantage_of_each_row(self) -> list[Tensor]:
-        values = self.advantages.to(torch.get_default_dtype())
-        if len(values) in (1, len(self.rows)):
-            return [value.reshape(1, 1).clone() for value in values.expand(len(self.rows))]
-        parts = zip(self.rows, values.split(self.lengths), strict=True)
+        if len(values := self.advantages.tolist()) in (1, len(self.rows)):
+            return [tensor_of([[value]]) for value in values * (len(self.rows) // len(values))]
+        parts = zip(self.rows, tensor_of(values).split(self.lengths), strict=True)
         return [Turn(row).padded_like_response(part) for row, part in parts]
 
 
@@ -107,10 +107,7 @@ class Estimator:
         """Set the advantages of one group's scored episodes."""
         returns = _tensor(episode.total for episode in episodes)
         result = self._function(returns, **self._arguments(episodes, is_one_group=True))
-        try:
-            values = [torch.as_tensor(one, dtype=torch.float64).detach().flatten() for one in result]
-        except (TypeError, ValueError):
-            values = []
+        values = _by_episode(result)
         if len(values) != len(episodes) or not all(map(_fits, values, episodes)):
             shown = result.tolist() if isinstance(result, Tensor) else result
             raise ValueError(
@@ -180,6 +177,17 @@ def _tensor(values: Iterable[float]) -> Tensor:
     return torch.tensor(list(values), dtype=torch.float64)
 
 
+def _by_episode(result: Any) -> Sequence[Tensor]:
+    """What an estimator gave, as a 1-D tensor for each episode. It is empty unless all are finite numbers."""
+    try:
+        if isinstance(result, Tensor) and result.ndim == 1:
+            values = result.detach().double().unsqueeze(1).unbind()
+        else:
+            values = tuple(torch.as_tensor(one, dtype=torch.float64).detach().flatten() for one in result)
+    except (TypeError, ValueError):
+        return ()
+    return values if values and torch.cat(values).isfinite().all() else ()
+
+
 def _fits(values: Tensor, episode: Episode) -> bool:
-    has_length = len(values) in (1, len(episode.rows)) or len(values) == sum(episode.lengths)
-    return has_length and bool(values.isfinite().all())
+    return values.numel() in (1, len(episode.rows)) or values.numel() == sum(episode.lengths)

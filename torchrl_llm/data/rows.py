@@ -20,9 +20,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NonTensorData, TensorDictBase, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
+
+from .entries import entry, wrap
 
 Key = str | tuple[str, ...]
 
@@ -57,7 +59,7 @@ def rows_of(batch: TensorDictBase) -> list[TensorDictBase]:
         return [batch]
     if batch.numel() == 0 or 0 in batch.shape:
         return []
-    return [row for part in batch.unbind(0) for row in rows_of(part)]
+    return list(batch.unbind(0)) if batch.ndim == 1 else rows_of(batch.unbind(0))
 
 
 def stack_rows(rows: Iterable[TensorDictBase]) -> TensorDictBase:
@@ -67,7 +69,7 @@ def stack_rows(rows: Iterable[TensorDictBase]) -> TensorDictBase:
 
 def read(row: TensorDictBase, key: Key, default: Any = _REQUIRED) -> Any:
     """The tensor or Python object under a key. Without a default, a missing key raises a KeyError."""
-    value = row.get(key, None)
+    value = entry(row, key)
     if value is None:
         if default is _REQUIRED:
             raise KeyError(f"a row has no {key!r}")
@@ -77,7 +79,7 @@ def read(row: TensorDictBase, key: Key, default: Any = _REQUIRED) -> Any:
 
 def write_object(row: TensorDictBase, key: Key, value: Any) -> None:
     """Store a Python object as it is. A plain `set` would turn tuples into tensors, and nest dicts."""
-    row.set(key, NonTensorData(value))
+    row.set(key, wrap(value))
 
 
 def token_ids(value: Any, name: Key) -> torch.Tensor:
@@ -123,8 +125,8 @@ class Turn:
             )
         self.real = _real_tokens(read(row, ATTENTION_MASK, None), len(stored))
         self._real_response = self.real[len(prompt) :]
-        self.tokens: np.ndarray = stored[self.real].numpy()
-        self.response_length = int(self._real_response.sum())
+        self.tokens: np.ndarray = stored.numpy()[self.real.numpy()]
+        self.response_length = int(np.count_nonzero(self._real_response.numpy()))
         self.prompt_length = len(self.tokens) - self.response_length
         if not self.prompt_length:
             raise ValueError("a row has an empty prompt, so nothing predicts its first response token")

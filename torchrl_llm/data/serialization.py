@@ -29,13 +29,14 @@ import numpy as np
 import safetensors
 import safetensors.torch
 import torch
-from tensordict import NonTensorData, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import ListStorage
 
 from ..utils.checks import check_format
 from .buffer_compat import refuse_other_processes
+from .entries import wrap
 from .kept import is_truncated
 
 # Types that a data set's columns may hold and JSON lacks, as tag: (type, to text, from text).
@@ -176,7 +177,7 @@ def to_plain(row: TensorDictBase) -> PlainRow:
 
 def from_plain(plain: PlainRow) -> TensorDictBase:
     """Undo `to_plain`."""
-    objects = {key: NonTensorData(value) for key, value in plain["objects"].items()}
+    objects = {key: wrap(value) for key, value in plain["objects"].items()}
     nodes = {key: from_plain(value) for key, value in plain["nodes"].items()}
     return TensorDict(plain["tensors"] | objects | nodes)
 

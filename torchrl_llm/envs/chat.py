@@ -79,6 +79,7 @@ class ChatEncoder:
         self._escaped = [*sorted(self._special_ids, key=len, reverse=True), _OPEN]
         self._special = re.compile("(" + "|".join(map(re.escape, self._escaped[:-1] or ["(?!)"])) + ")")
         self._to_escape = re.compile("|".join(map(re.escape, self._escaped)))
+        self._last_tail: tuple[tuple[int, ...], str] = ((), "")
         self._special_text = {index: text for text, index in self._special_ids.items()}
 
     def conventions(self, options: Mapping[str, Any]) -> Conventions:
@@ -180,7 +181,10 @@ class ChatEncoder:
 
     def opens_reasoning(self, context: tuple[int, ...], begun: str, options: Mapping[str, Any]) -> bool:
         """Whether the template has opened the reasoning of a turn, in which `begun` is all that follows."""
-        text = self.decode(context[-_LAST_TOKENS - len(begun.encode(errors="replace")) :])
+        tail = context[-_LAST_TOKENS - len(begun.encode(errors="replace")) :]
+        last_tail, text = self._last_tail
+        if tail != last_tail:  # The episodes of a group ask one after another, about the same context.
+            self._last_tail = tail, (text := self.decode(tail))
         return self.conventions(options).reasoning.is_opened_by(text.removesuffix(begun))
 
     def encode_response(self, text: str, options: Mapping[str, Any]) -> tuple[int, ...]:

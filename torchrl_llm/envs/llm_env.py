@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite, NonTensor, Unbounded
 from torchrl.envs import EnvBase
 
+from ..data.entries import new_row, tensor_of, wrap
 from ..data.prompts.load import load_prompts
 from ..data.rows import RESPONSE, TEXT, is_stepped, read, rows_of, stack_rows
 from ..utils.checks import check_count, check_format
@@ -228,7 +229,7 @@ class LLMEnv(EnvBase):
 
     def _finish_turn(self, row: TensorDictBase) -> TensorDictBase:
         context, messages, *source = (read(row, key) for key in _OBJECTS)
-        *ids, turn, sampled = (int(row.get(key)) for key in _INTEGERS)
+        *ids, turn, sampled = (int(read(row, key)) for key in _INTEGERS)
         cut_off = False
         if is_stepped(row):
             text, response = read(row, TEXT, None), read(row, RESPONSE, None)
@@ -275,12 +276,10 @@ class LLMEnv(EnvBase):
 def _make_row(
     objects: Sequence[Any], integers: Sequence[int], done: bool = False, truncated: bool = False
 ) -> TensorDictBase:
-    entries: dict[str, Any] = {
-        key: NonTensorData(value) for key, value in zip(_OBJECTS, objects, strict=True)
-    }
-    entries |= {key: torch.tensor(value) for key, value in zip(_INTEGERS, integers, strict=True)}
+    entries: dict[str, Any] = dict(zip(_OBJECTS, map(wrap, objects), strict=True))
+    entries.update(zip(_INTEGERS, map(tensor_of, integers), strict=True))
     flags = {"done": done, "terminated": done and not truncated, "truncated": truncated}
-    return TensorDict(entries | {key: torch.tensor([value]) for key, value in flags.items()})
+    return new_row(entries | {key: tensor_of([value]) for key, value in flags.items()})
 
 
 def _blank_row() -> TensorDictBase:

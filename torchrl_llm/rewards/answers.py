@@ -97,6 +97,8 @@ def _tagged(text: str) -> list[Mark]:
 
 
 def _boxed(text: str) -> list[Mark]:
+    if "box" not in text:  # Far quicker than the pattern.
+        return []
     marks, start, depth = [], None, 0
     for brace in _BRACES.finditer(text):
         if start is None:
@@ -114,6 +116,8 @@ def _boxed(text: str) -> list[Mark]:
 
 def _hashed(text: str) -> list[Mark]:
     """Four hashes are also a Markdown heading, so they count before a number, or on the last line."""
+    if "####" not in text:
+        return []
     end = len(text.rstrip())
     found = [one for one in _HASHES.finditer(text) if one.end() >= end or _STARTS_AS_NUMBER.match(one[1])]
     return [

@@ -94,8 +94,11 @@ class RewardFunction:
 
     def check(self, sample: Sample) -> None:
         """Raise a ValueError if the function requires an argument that this sample cannot supply."""
+        required = self.signature.required
+        if self.style == "ours" and all(name in sample and not name.startswith("_") for name in required):
+            return  # The usual case, which needs no list of all that is on offer.
         available = [*offered(self.signature, sample, self.completions), *self._asked_of_run()]
-        for name in self.signature.required:
+        for name in required:
             if name not in available:
                 listed = ", ".join(key for key in available if key not in _ALIASES or "verl" in self.style)
                 raise ValueError(

@@ -51,10 +51,10 @@ class LLMTransform(Transform):
     @property
     def _env(self) -> LLMEnv:
         env = self.container
-        while hasattr(env, "base_env"):
+        while not isinstance(env, LLMEnv):
+            if not hasattr(env, "base_env"):
+                raise TypeError(f"{type(self).__name__} goes on an LLMEnv, not on {type(env).__name__}")
             env = env.base_env
-        if not isinstance(env, LLMEnv):
-            raise TypeError(f"{type(self).__name__} goes on an LLMEnv, not on {type(env).__name__}")
         return env
 
     @property
@@ -87,9 +87,10 @@ class LLMTransform(Transform):
 
         Reasoning is within `<think>` and `</think>`, and `<tool_call>` comes before any tool call.
         """
-        conventions = self._conventions
+        env = self._env
+        conventions = env._encoder.conventions(env._chat_options)
         text = conventions.with_tags(self._own_text(row, result))
-        if self._env._has_tools:
+        if env._has_tools:
             start = text.rfind(CLOSE) + len(CLOSE) if CLOSE in text else 0
             call = conventions.find_call(text[start:])
             if call is not None and not text.startswith(CALL, start + call):
@@ -103,7 +104,7 @@ class LLMTransform(Transform):
         """
         env, before, text = self._env, read(row, "messages")[-1], read(result, "messages")[-1]["content"]
         begun = before["content"] if before["role"] == "assistant" else ""
-        earlier = begun if row.get("turn") > 0 else ""
+        earlier = begun if int(read(row, "turn")) else ""
         text, reasoning = text[len(earlier) :], env._encoder.conventions(env._chat_options).reasoning
         opened = env._encoder.opens_reasoning(read(row, "context"), begun, env._chat_options)
         is_open = OPEN in reasoning.with_tags(reasoning.start * opened + earlier).rpartition(CLOSE)[2]
@@ -119,7 +120,7 @@ class LLMTransform(Transform):
         """Yield `(place, row, result)` for each episode that ends at this step, as things stand."""
         turns = list(zip(rows_of(batch), rows_of(results), strict=True))
         for place, (row, result) in by_place(batch, turns).items():
-            if is_stepped(row) and result.get("done").item():
+            if is_stepped(row) and read(result, "done").item():
                 yield place, row, result
 
 

@@ -19,6 +19,7 @@ from torch import nn
 from torchrl.data import Categorical, Composite, NonTensor
 from torchrl.envs import Compose, EnvBase, StepCounter, Transform
 
+from ...data.entries import tensor_of
 from ...data.rows import LOG_PROBS, Turn, is_stepped, read, rows_of, write_object
 from ...modules.fitting import FittedBudget
 from ...modules.log_probs import Frozen, has_adapter
@@ -130,7 +131,7 @@ class Reward(LLMTransform):
         templates = transforms_of(self.container, ThinkingTemplate)
         answer_format = templates[-1].answer_format if templates else None
         ending = {
-            place: (int(row.get("group_id")), self._sample(row, result, answer_format))
+            place: (int(read(row, "group_id")), self._sample(row, result, answer_format))
             for place, row, result in self._ending_turns(tensordict, next_tensordict)
         }
         if not self._runner.is_plain:
@@ -149,11 +150,11 @@ class Reward(LLMTransform):
         return next_tensordict
 
     def _write_zeros(self, result: TensorDictBase) -> None:
-        result.set("reward", result.get("reward").clone())
+        result.set("reward", read(result, "reward").clone())
         for name in self._runner.part_names:
             result.set(("reward_parts", name), torch.zeros(1, 1))
         if self._runner.has_verdict:
-            result.set("correct", torch.tensor([False]))
+            result.set("correct", tensor_of([False]))
         if not self._runner.is_plain and read(result, "logged", None) is None:
             write_object(result, "logged", nothing_logged())
 
@@ -174,13 +175,13 @@ class Reward(LLMTransform):
         _warn_of_rounding(scores, groups)
         for place, score in zip(ended, scores, strict=True):
             result = results[place]
-            result.get("reward").add_(score.reward)
+            read(result, "reward").add_(score.reward)
             for name, part in score.parts.items():
-                result.get(("reward_parts", name)).fill_(part)
+                read(result, ("reward_parts", name)).fill_(part)
             if self._runner.has_verdict:
                 result.get("correct").fill_(score.correct)
             if not self._runner.is_plain:
-                add_logged(result.get("logged").data, score.logged)
+                add_logged(read(result, "logged"), score.logged)
 
     def _trainer_state(self, row: TensorDictBase) -> TrainerState:
         step, last, pace = (
@@ -215,7 +216,7 @@ class Reward(LLMTransform):
             messages=read(result, "messages"),
             finish_reason=read(row, "finish_reason", None),
             tokens=list(read(result, "context")[len(context) :]),
-            episode_tokens=int(result.get("episode_tokens")),
+            episode_tokens=int(read(result, "episode_tokens")),
             info=read(row, "info"),
         )
 

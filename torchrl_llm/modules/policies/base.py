@@ -258,9 +258,11 @@ def _context(row: TensorDictBase) -> tuple[int, ...]:
         raise ValueError(f"a row has {FULL!r}, so it may be padded: the policy takes rows without that key")
     for key in ("context", PROMPT):
         if (value := read(row, key, None)) is not None:
-            if not len(ids := token_ids(value, key)):
+            # The env's own contexts need no round trip through a tensor, and a group keeps sharing one.
+            is_plain = type(value) is tuple and set(map(type, value)) == {int}
+            if not (ids := value if is_plain else tuple(token_ids(value, key).tolist())):
                 raise ValueError(f"a row's {key!r} is empty: the model needs a token to continue from")
-            return tuple(ids.tolist())
+            return ids
     raise KeyError(f"a row has neither 'context' nor {PROMPT!r}: the policy needs token ids to continue")
 
 

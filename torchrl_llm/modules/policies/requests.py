@@ -8,7 +8,7 @@ import functools
 import random
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -75,7 +75,12 @@ class Usage:
     filled: float = 0.0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(one + two for one, two in zip(astuple(self), astuple(other), strict=True)))
+        return Usage(
+            self.prefilled + other.prefilled,
+            self.steps + other.steps,
+            self.rows + other.rows,
+            self.filled + other.filled,
+        )
 
 
 @dataclass(eq=False)

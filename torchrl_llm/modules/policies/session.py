@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from ...data.entries import tensor_of
 from ...data.rows import (
     KEPT_COUNTS,
     KEPT_TOKENS,
@@ -109,21 +110,21 @@ class Session:
 def _write(row: TensorDictBase, request: Request, with_versions: bool) -> TensorDictBase:
     distribution = request.distribution
     # A row may have been answered before, with other settings.
-    if {"top_k", "top_p", "finish_reason"}.issubset(row.keys()):
+    if all(key in row for key in ("top_k", "top_p", "finish_reason")):
         row.exclude("top_k", "top_p", KEPT_TOKENS[0], inplace=True)
     shown = request.tokens[:-1] if request.finish_reason == "stop_token" else request.tokens
-    row.set(PROMPT, torch.tensor(request.context))
-    row.set(RESPONSE, torch.tensor(request.tokens))
-    row.set(LOG_PROBS, torch.tensor(request.log_probs))
-    row.set("temperature", torch.tensor(float(distribution.temperature)))
-    row.set("policy_version", torch.tensor(request.versions[0]))
+    row.set(PROMPT, tensor_of(request.context))
+    row.set(RESPONSE, tensor_of(request.tokens))
+    row.set(LOG_PROBS, tensor_of(request.log_probs))
+    row.set("temperature", tensor_of(float(distribution.temperature)))
+    row.set("policy_version", tensor_of(request.versions[0]))
     write_object(row, TEXT, request.stop.text(shown))
     write_object(row, "finish_reason", request.finish_reason)
     if with_versions:
         row.set(TOKEN_VERSIONS, torch.tensor(request.versions, dtype=torch.int32))
     if distribution.truncates:
-        row.set("top_k", torch.tensor(distribution.top_k or 0))
-        row.set("top_p", torch.tensor(float(distribution.top_p)))
+        row.set("top_k", tensor_of(distribution.top_k or 0))
+        row.set("top_p", tensor_of(float(distribution.top_p)))
     if distribution.records:
         row.set(KEPT_TOKENS, torch.from_numpy(np.concatenate(request.kept)))
         row.set(KEPT_COUNTS, torch.tensor([len(kept) for kept in request.kept], dtype=torch.int32))
