@@ -8,6 +8,7 @@ from tokenizers.processors import TemplateProcessing
 from torchrl.envs import Compose, TransformedEnv
 
 from torchrl_llm import LLMEnv, PromptTemplate
+from torchrl_llm.envs.chat import ChatEncoder
 
 PROMPTS = [{"prompt": f"q{index}", "answer": str(index), "level": index % 2} for index in range(5)]
 
@@ -183,3 +184,10 @@ def test_a_tool_call_without_content_may_be_in_a_prompt_but_not_end_it(smollm_to
     assert "tool\n7" in smollm_tokenizer.decode(first_context(smollm_tokenizer, {"prompt": messages}))
     with pytest.raises(ValueError, match="ends in a tool call"):
         first_context(smollm_tokenizer, {"prompt": messages[:2]})
+
+
+def test_each_context_is_asked_anew_whether_it_opens_reasoning(tokenizer):
+    encoder = ChatEncoder(tokenizer)
+    opened, closed = (encoder.tokenize(text) for text in ("a <think>", "a <think> b"))
+    asked = [(opened, ""), (opened, ""), (closed, ""), (closed, " b"), (opened, "")]
+    assert [encoder.opens_reasoning(*one, {}) for one in asked] == [True, True, False, True, True]

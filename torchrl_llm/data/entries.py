@@ -5,7 +5,7 @@ and into the buffer. A `NonTensorData` has a whole TensorDict inside, so making,
 wrappers, and the garbage collector's passes over them, would take most of a step's time outside the model.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ class _Deferred(NonTensorData):
 
     Anything else asks for the state of a real one, and so turns it into one, in place.
     """
+
+    if TYPE_CHECKING:  # An annotation would make it a field of the tensorclass.
+        _value: Any
 
     _tensordict = _once_built("_tensordict")
     _non_tensordict = _once_built("_non_tensordict")
@@ -50,7 +53,7 @@ class _Deferred(NonTensorData):
         pass
 
 
-def _build(deferred: _Deferred) -> NonTensorData:
+def _build(deferred: _Deferred) -> Any:
     state = super(NonTensorData, deferred).__dict__
     for name, part in vars(NonTensorData(state["_value"])).items():
         state.setdefault(name, part)  # Another thread may have come first.

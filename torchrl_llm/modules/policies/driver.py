@@ -103,8 +103,9 @@ class Driver:
     def wait(self, futures: Sequence[Future]) -> list[Any]:
         try:
             for future in futures:
-                future.add_done_callback(self._recheck)
-                self.run_until(future.done)
+                if not future.done():
+                    future.add_done_callback(self._recheck)
+                    self.run_until(future.done)
                 future.result()
             return [future.result() for future in futures]
         except BaseException:
