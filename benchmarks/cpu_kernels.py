@@ -91,9 +91,8 @@ def time_decoding(model, tokenizer, is_bf16: bool) -> None:
             steps.append((seconds[1] - seconds[0]) / 20)
             bandwidths.append(memory_bandwidth())
         step, bandwidth = statistics.median(steps), statistics.median(bandwidths)
-        print(
-            f"{count} rows: {step * 1e3:.0f} ms a step, {size / step / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
-        )
+        share = size / step / bandwidth
+        print(f"{count} rows: {step * 1e3:.0f} ms a step, {share:.0%} of {bandwidth / 1e9:.0f} GB/s")
 
 
 if __name__ == "__main__":

@@ -156,8 +156,8 @@ class Checkpointer:
             return
         if (before := recorded_kernels(self._config)) not in (None, str(choice)):
             warnings.warn(
-                f"the run goes on with other CPU kernels than {before}, which may change the last bits of its "
-                "results. Either this machine lacks them, or a script's own model needs use_cpu_kernels",
+                f"the run goes on with other CPU kernels than {before}, which may change the last bits of "
+                "its results. Either this machine lacks them, or a script's own model needs use_cpu_kernels",
                 stacklevel=3,
             )
         self._folder.record["cpu_kernels"] = {"asked": self._config.model.cpu_kernels, "chosen": str(choice)}
