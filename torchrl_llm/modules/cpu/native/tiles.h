@@ -75,10 +75,13 @@ __attribute__((noinline)) void multiply_any_tile(Strip left, const float* right,
 // Write or add `[STRIP, depth]` x `[depth, columns]` to `out`. `columns` is rounded up to whole vectors.
 INLINE void multiply_strip(Strip left, const float* right, Index right_stride, Index depth, Index columns,
                            float* out, Index out_stride, bool adds, Ahead& ahead) {
-  for (; columns > 0; columns -= TILE, right += TILE, out += TILE) {
-    auto multiply = columns > 2 * LANES ? multiply_any_tile<3>
-                    : columns > LANES   ? multiply_any_tile<2>
-                                        : multiply_any_tile<1>;
+  for (Index vectors; columns > 0;
+       columns -= vectors * LANES, right += vectors * LANES, out += vectors * LANES) {
+    // Two tiles of two vectors are faster than one of three and one of one.
+    vectors = parts_of(columns, LANES) == 4 ? 2 : smaller(TILE_VECTORS, parts_of(columns, LANES));
+    auto multiply = vectors == 3   ? multiply_any_tile<3>
+                    : vectors == 2 ? multiply_any_tile<2>
+                                   : multiply_any_tile<1>;
     multiply(left, right, right_stride, depth, out, out_stride, adds, ahead);
   }
 }
