@@ -65,7 +65,7 @@ class ModelCapabilities:
     keeps_prefixes: bool = True
 
 
-_probed: "weakref.WeakKeyDictionary[nn.Module, tuple[list[int], ModelCapabilities]]" = (
+_probed: "weakref.WeakKeyDictionary[nn.Module, tuple[list[int], bool, ModelCapabilities]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -82,10 +82,15 @@ def find_capabilities(model: nn.Module) -> ModelCapabilities:
     check_model(model)
     # A hook on the head may change the logits, so a new one calls for a new probe.
     hooks = list(head._forward_hooks) if (head := linear_head(model)) else []
-    if model not in _probed or _probed[model][0] != hooks:
+    if model not in _probed or _probed[model][0] != hooks or _is_fused(model) > _probed[model][1]:
         with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            _probed[model] = hooks, _Probe(model).capabilities()
-    return _probed[model][1]
+            found = _Probe(model).capabilities()
+        _probed[model] = hooks, _is_fused(model), found
+    return _probed[model][2]
+
+
+def _is_fused(model: nn.Module) -> bool:
+    return (choice := choice_of(model)) is not None and choice.is_fused
 
 
 _replays: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
@@ -93,8 +98,7 @@ _replays: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictiona
 
 def can_replay(model: nn.Module) -> bool:
     """Whether the model runs on our CPU kernels, and a tape of its decode step gives the right logits."""
-    choice = choice_of(model)
-    if choice is None or not choice.is_fused or mesh_of(model) is not None or is_watched(model):
+    if not _is_fused(model) or mesh_of(model) is not None or is_watched(model):
         return False
     if model not in _replays:
         found = find_capabilities(model)
@@ -165,8 +169,8 @@ class _Probe:
 
     def capabilities(self) -> ModelCapabilities:
         name = type(self._model).__name__
-        reason, choice = _why_it_fails(self._check_padding, None), choice_of(self._model)
-        if (with_kernels := reason) and choice and choice.is_fused:
+        reason = _why_it_fails(self._check_padding, None)
+        if (with_kernels := reason) and _is_fused(self._model):
             stop_fusing(self._model)
             if not (reason := _why_it_fails(self._check_padding, None)):
                 logger.warning("%s runs without fused kernels, which is slower: %s", name, with_kernels)

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from pathlib import Path
 
 import pytest
 import torch
@@ -151,3 +152,14 @@ def test_a_run_resumes_on_its_own_kernels_whatever_the_machine_would_now_choose(
         assert chosen("parts") == str(choice.resolved("torch/decode:native"))
     finally:
         choice.resolved.cache_clear()
+
+
+def test_a_damaged_cache_is_made_anew(request):
+    whole = Path(library.library()._name)
+    request.getfixturevalue("new_machine")
+    (library.cache_folder() / whole.name).write_bytes(whole.read_bytes()[:9000])
+    assert choice.resolved("auto").is_fused
+    (timing,) = library.cache_folder().glob("*.txt")
+    timing.write_text("")
+    start_afresh()
+    assert str(choice.resolved("auto")) == timing.read_text()

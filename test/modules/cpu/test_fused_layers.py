@@ -155,6 +155,7 @@ def test_a_wrong_kernel_is_found_by_the_probe_and_not_used(model, monkeypatch, c
     model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
     assert_scorer_is_exact(model, ROWS)
     assert "runs without fused kernels" in caplog.text
+    assert_scorer_is_exact(use_cpu_kernels(model, "native"), ROWS)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -208,3 +209,37 @@ def test_a_weight_is_rounded_to_bf16_once_for_all_passes(model):
     with Casts():
         loss.backward(stack(ROWS))
     assert sum(casts) == 1
+
+
+def test_a_gate_with_a_trained_scale_of_one_keeps_its_gradient(model):
+    class Scaled(llama.LlamaMLP):
+        def forward(self, x):
+            return self.scale * super().forward(x)
+
+    (mlp := model.model.layers[0].mlp).__class__ = Scaled
+    mlp.scale = torch.nn.Parameter(torch.tensor(1.0))
+    assert_scorer_is_exact(model, ROWS)
+
+
+@pytest.mark.parametrize("wrapper", ["checkpoint", "compiled forward", "compiled function"])
+def test_a_part_that_the_user_has_checkpointed_or_compiled_is_exact(model, wrapper):
+    class Wrapped(torch.nn.Module):
+        def forward(self, x):
+            return self.call(x)
+
+    outer, inner = Wrapped(), model.model.layers[0].mlp
+    outer.inner, model.model.layers[0].mlp = inner, outer
+    if wrapper == "checkpoint":
+        outer.call = lambda x: torch.utils.checkpoint.checkpoint(inner, x, use_reentrant=False)
+    else:
+        name = "forward" if wrapper == "compiled forward" else "call"
+        setattr(outer, name, torch.compile(lambda x: inner(x), backend="eager", dynamic=True))
+    assert_scorer_is_exact(model, ROWS)
+
+
+def test_a_rotation_that_casts_back_is_left_alone_in_bf16(calls):
+    assert_scorer_is_exact(model := tiny_model("olmo2"), ROWS)
+    calls.clear()
+    with torch.no_grad():
+        assert torch.cat(compute_log_probs(model.bfloat16(), stack(ROWS))).isfinite().all()
+    assert calls["gated"] == 2 and not calls["rotate"]

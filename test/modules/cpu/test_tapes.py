@@ -79,3 +79,22 @@ def test_a_hook_that_is_added_later_is_called_at_every_step(model, tokenizer):
     model.model.norm.register_forward_hook(lambda *_: seen.append(1))
     TransformersPolicy(model, tokenizer, max_new_tokens=9, ignore_eos=True)(stack([row([5, 6])]))
     assert len(seen) == 9
+
+
+@pytest.mark.parametrize("change", ["adapter", "hook", "memory"])
+def test_a_change_to_the_model_in_an_open_session_reaches_the_next_steps(model, tokenizer, change):
+    model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    policy, norm = (
+        TransformersPolicy(model, tokenizer, max_new_tokens=9, ignore_eos=True),
+        model.model.model.norm,
+    )
+    with policy.session():
+        policy(stack([row([5, 6])]))
+        if change == "adapter":
+            model.base_model.disable_adapter_layers()
+        elif change == "hook":
+            norm.register_forward_hook(lambda _, __, output: -output)
+        else:
+            norm.weight.data = -norm.weight.data
+        sampled = policy(stack([row([7, 8])]))
+    assert_sampler_is_exact(model, sampled)

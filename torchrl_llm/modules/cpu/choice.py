@@ -121,11 +121,13 @@ def _is_available(job: str, name: str) -> bool:
 def _fastest() -> dict[str, str]:
     path = cache_folder() / f"{'with' if library() else 'without'}-kernels-on-torch-{torch.__version__}.txt"
     with filelock.FileLock(cache_folder() / "timing.lock"):
-        if not path.exists():
+        try:
+            found = parse_kernels(path.read_text().strip())
+        except (OSError, ValueError):
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 choice = Choice(library() is not None, _timed(torch.float32), _timed(torch.bfloat16))
             write_whole(path, str(choice))
-        found = parse_kernels(path.read_text().strip(), str(path))
+            found = parse_kernels(str(choice))
     return {
         job: name if name != "auto" and _is_available(job, name) else "torch" for job, name in found.items()
     }

@@ -51,7 +51,8 @@ on_call: ContextVar[Callable[[Callable[[], object], list[Tensor]], None] | None]
 
 def is_plain(tensor: Any) -> bool:
     """Whether this is an ordinary tensor on the CPU, in fp32 or bf16: not quantised, sharded or empty."""
-    return type(tensor) in _TYPES and tensor.is_cpu and tensor.dtype in _DTYPES and tensor.numel() > 0
+    is_dense = type(tensor) in _TYPES and tensor.is_cpu and tensor.layout is torch.strided
+    return is_dense and tensor.dtype in _DTYPES and tensor.numel() > 0 and not tensor.is_neg()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -75,7 +76,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 def call(name: str, *arguments: Tensor | int | float) -> None:
-    """Run a kernel. It checks nothing, so the caller answers for the shapes, and for `int` or `float`."""
+    """Run a kernel. Nothing is checked: the shapes, and the type of each number, must be what it expects."""
     given: list[Any] = []
     for one in arguments:
         if isinstance(one, int):
@@ -119,14 +120,11 @@ _scratch = functools.cache(tempfile.TemporaryDirectory)
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """None if it cannot be built. A warning then says why."""
-    path = cache_folder() / "kernels.so"
     try:
-        with filelock.FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                compiler, unfinished = shlex.split(os.environ.get("CXX") or "c++"), path.with_suffix(".new")
-                command = [*compiler, *_FLAGS, str(_SOURCES / "kernels.cpp"), "-o", str(unfinished)]
-                subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-                unfinished.replace(path)
+        with filelock.FileLock(cache_folder() / "kernels.lock"):
+            # Loading a damaged file would end the process, so each is named after its content.
+            whole = (path for path in cache_folder().glob("*.so") if path.stem == _digest_of(path))
+            path = next(whole, None) or _compiled()
         kernels, of_torch = ctypes.CDLL(str(path)), ctypes.CDLL(torch._C.__file__)
         kernels.use_threads(of_torch.torch_parallel_for, of_torch.torch_get_num_threads)
         return kernels
@@ -134,3 +132,14 @@ def library() -> ctypes.CDLL | None:
         reason = (getattr(error, "stderr", None) or str(error)).strip()[:300]
         logger.warning("training on a CPU is faster with a C++ compiler, as `c++` or CXX: %s", reason)
         return None
+
+
+def _digest_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def _compiled() -> Path:
+    compiler, unfinished = shlex.split(os.environ.get("CXX") or "c++"), cache_folder() / "kernels.unfinished"
+    command = [*compiler, *_FLAGS, str(_SOURCES / "kernels.cpp"), "-o", str(unfinished)]
+    subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+    return unfinished.replace(unfinished.with_name(f"{_digest_of(unfinished)}.so"))

@@ -21,6 +21,8 @@ _RECIPE = "_torchrl_llm_recipe"
 
 _casts: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("casts", default=None)
 _adds_in_place: ContextVar[bool] = ContextVar("adds_in_place", default=False)
+_outer_hooks: ContextVar[Any] = ContextVar("outer_hooks", default=None)
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 @contextmanager
@@ -30,6 +32,18 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def replacing() -> Any:
+    """The context of a pass in which modules have been given our `forward`."""
+    return _setting(_outer_hooks, _top_hooks(True))
+
+
+def may_replace() -> bool:
+    """Not in compiled code, nor under a checkpoint inside the pass, which repeats the model's own code."""
+    if torch.compiler.is_compiling():
+        return False
+    return not torch.is_grad_enabled() or _top_hooks(True) == _outer_hooks.get()
 
 
 def casting_once(is_wanted: bool) -> Any:
@@ -77,7 +91,7 @@ def with_recipe(result: Tensor, make: Callable[..., Tensor], *ingredients: Tenso
 def linear_forward(layer: nn.Linear, choice: Choice, input: Tensor) -> Tensor:
     """In place of `nn.Linear.forward`. The argument has the name that it has there."""
     weight, bias = layer.weight, layer.bias
-    if torch.compiler.is_compiling() or not (is_plain(input) and is_plain(weight) and weight.ndim == 2):
+    if not (may_replace() and is_plain(input) and is_plain(weight) and weight.ndim == 2):
         return nn.functional.linear(input, weight, bias)
     if torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu")

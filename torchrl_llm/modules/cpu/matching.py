@@ -9,7 +9,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .choice import Choice
 from .layers import ACTIVATIONS, gated, rms_norm, rotated
 from .library import is_plain
-from .linear import linear_forward
+from .linear import linear_forward, may_replace, replacing
 
 Forward = Callable[..., Any]
 
@@ -38,24 +38,37 @@ def fast_forwards(
         if "forward" in vars(module) or module is head:
             continue
         if type(module) is nn.Linear:
-            yield module, functools.partial(linear_forward, module, choice)
+            yield module, _bound(linear_forward, module, choice)
         elif choice.is_fused and (forward := rebound(type(module).forward) or _fused(module)):
-            yield module, MethodType(forward, module)
+            yield module, _bound(forward, module)
+
+
+def _bound(function: Forward, *first: Any) -> Forward:
+    """Unlike a partial, this can be traced, should compiled code call the module."""
+    return lambda *args, **kwargs: function(*first, *args, **kwargs)
 
 
 def eager_modules(root: nn.Module) -> Iterator[nn.Module]:
     """Those outside compiled code, which has its own fusions."""
     modules = list(root.modules())
-    compiled = [one for one in modules if one._compiled_call_impl or "_orig_mod" in one._modules]
+    compiled = [one for one in modules if _is_compiled(one)]
     inside = {one for module in compiled for one in module.modules()}
     return (module for module in modules if module not in inside)
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return bool(module._compiled_call_impl) or hasattr(
+        vars(module).get("forward"), "_torchdynamo_orig_callable"
+    )
 
 
 def _fused(module: nn.Module) -> Forward | None:
     children = module._modules
     if not children and list(module._parameters) == ["weight"]:
         find, parts = _as_norm, []
-    elif names := next((names for names in _GATES if names[0] in children), None):
+    elif (names := next((one for one in _GATES if one[0] in children), None)) and not _holds_tensors(
+        module, False
+    ):
         find, parts = (
             functools.partial(_as_gate, names),
             [one for name, one in children.items() if name not in names],
@@ -63,12 +76,19 @@ def _fused(module: nn.Module) -> Forward | None:
     else:
         return None
     # The activation is no longer called, so nothing may hang on it.
-    if any(one is None or _has_hooks(one) or "forward" in vars(one) or one._parameters for one in parts):
+    if any(
+        one is None or _has_hooks(one) or "forward" in vars(one) or _holds_tensors(one, True) for one in parts
+    ):
         return None
     made_of = [type(module).forward, *parts]
     if module not in _tried or _tried[module][0] != made_of:
         _tried[module] = made_of, _trial(find, module)
     return _tried[module][1]
+
+
+def _holds_tensors(module: nn.Module, recurse: bool) -> bool:
+    """A trial would see only their present values."""
+    return bool([*module.parameters(recurse), *module.buffers(recurse)])
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -86,7 +106,8 @@ def _trial(find: Callable[[Any], Any], candidate: Any) -> Any:
     apart = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), apart:
         try:
-            return find(candidate)
+            with replacing():
+                return find(candidate)
         except Exception:  # An unknown architecture may raise anything.
             return None
 
@@ -105,6 +126,11 @@ def _agree(own: Tensor, ours: Tensor, inputs: Sequence[Tensor]) -> bool:
     grad = _numbers(9, *own.shape).detach().sign()
     both = [(one, *torch.autograd.grad(one, inputs, grad, retain_graph=True)) for one in (own, ours)]
     return all(((a - b).norm(dim=-1) <= 2e-5 * a.norm(dim=-1)).all() for a, b in zip(*both, strict=True))
+
+
+def _round_alike(own: Tensor, ours: Tensor) -> bool:
+    """For inputs in bf16, where one more rounding changes a good share of the results."""
+    return own.dtype == ours.dtype and bool(own.isclose(ours, rtol=1e-5, atol=0).float().mean() > 0.98)
 
 
 def _stand_in(module: nn.Module, **children: Any) -> Any:
@@ -129,7 +155,7 @@ def _as_norm(norm: nn.Module) -> Forward | None:
             for dtype in (torch.float32, torch.bfloat16):
                 twin._parameters["weight"], rounded = weight.to(dtype), states.bfloat16()
                 own, ours = twin.forward(rounded), rms_norm(rounded, twin.weight, offset, epsilon)
-                if own.dtype == ours.dtype and (own == ours).float().mean() > 0.99:
+                if _round_alike(own, ours):
                     dtypes.append((torch.bfloat16, dtype))
             return functools.partial(_norm_forward, offset, dtypes)
     return None
@@ -144,7 +170,7 @@ def _norm_forward(offset: float, dtypes: list[Any], norm: Any, *args: Any, **kwa
 
 
 def _can_fuse(*tensors: Any) -> bool:
-    return not torch.compiler.is_compiling() and all(map(is_plain, tensors))
+    return may_replace() and all(map(is_plain, tensors))
 
 
 def _as_gate(names: tuple[str, ...], mlp: nn.Module) -> Forward | None:
@@ -175,8 +201,8 @@ def _with_fused_rotary(forward: Any) -> Forward | None:
         if (rebound := _with_fused_rotary(inner)) is None:
             return None
         cells = tuple(CellType(rebound) if cell == CellType(inner) else cell for cell in cells)
-    elif _ROTARY in forward.__code__.co_names and _is_rotary(names.get(_ROTARY)):
-        names = names | {_ROTARY: functools.partial(_rotary, names[_ROTARY])}
+    elif _ROTARY in forward.__code__.co_names and (dtypes := _rotary_dtypes(names.get(_ROTARY))):
+        names = names | {_ROTARY: functools.partial(_rotary, names[_ROTARY], dtypes)}
     else:
         return None
     twin = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
@@ -185,27 +211,35 @@ def _with_fused_rotary(forward: Any) -> Forward | None:
 
 
 @functools.cache
-def _is_rotary(function: Any) -> bool:
-    return bool(_trial(_rotates_alike, function))
+def _rotary_dtypes(function: Any) -> list[Any] | None:
+    """The dtypes of states and tables for which the function is our rotation."""
+    return _trial(_as_rotation, function)
 
 
-def _rotates_alike(function: Forward) -> bool:
+def _as_rotation(function: Forward) -> list[Any] | None:
     states = _numbers(0, 2, 4, 5, 24), _numbers(1, 2, 2, 5, 24)
     tables = [_numbers(seed, 2, 5, 24).detach().sin() for seed in (2, 3)]
     results = zip(function(*states, *tables), states, strict=True)
-    return all(_agree(own, rotated(given, *tables), [given]) for own, given in results)
+    if not all(_agree(own, rotated(given, *tables), [given]) for own, given in results):
+        return None
+    dtypes = [(torch.float32, torch.float32)]
+    for dtype in (torch.float32, torch.bfloat16):
+        query, cos, sin = states[0].bfloat16(), *(one.to(dtype) for one in tables)
+        if _round_alike(function(query, query, cos, sin)[0], rotated(query, cos, sin)):
+            dtypes.append((torch.bfloat16, dtype))
+    return dtypes
 
 
-def _rotary(own: Forward, *args: Any, **kwargs: Any) -> Any:
+def _rotary(own: Forward, dtypes: list[Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and not kwargs and _can_fuse(*args):
         query, key, cos, sin = args
-        shapes = [(rows, *one.shape[2:]) for one in (query, key) for rows in (1, one.shape[0])]
-        fits = cos.ndim == 3 and cos.shape in shapes[:2] and cos.shape in shapes[2:] and cos.shape[2] % 2 == 0
-        if (
-            fits
-            and sin.shape == cos.shape
-            and sin.dtype == cos.dtype
-            and not (cos.requires_grad or sin.requires_grad)
-        ):
-            return rotated(query, cos, sin), rotated(key, cos, sin)
+        if cos.shape == sin.shape and cos.dtype == sin.dtype and not (cos.requires_grad or sin.requires_grad):
+            fits = (
+                one.ndim == 4
+                and cos.shape in ((1, *one.shape[2:]), (len(one), *one.shape[2:]))
+                and (one.dtype, cos.dtype) in dtypes
+                for one in (query, key)
+            )
+            if all(fits) and cos.shape[2] % 2 == 0:
+                return rotated(query, cos, sin), rotated(key, cos, sin)
     return own(*args, **kwargs)

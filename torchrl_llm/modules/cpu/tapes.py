@@ -53,6 +53,28 @@ def is_watched(model: nn.Module) -> bool:
     )
 
 
+def settings_of(model: nn.Module) -> list[Any]:
+    """What a recorded step takes for granted: the modules' attributes, such as hooks and the active adapter.
+
+    Of a tensor, only its place in memory counts.
+    """
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, bool | int | float | str | None):
+            return value
+        if isinstance(value, dict):
+            return [*value, *map(plain, value.values())] if value else None
+        if isinstance(value, list | tuple | set):
+            return list(map(plain, value))
+        return (
+            value.data_ptr()
+            if type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
+            else id(value)
+        )
+
+    return [list(map(plain, vars(module).values())) for module in model.modules()]
+
+
 class Tapes:
     """Runs each step, or replays the tape for its number of rows.
 

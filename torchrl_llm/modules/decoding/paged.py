@@ -170,6 +170,10 @@ class PagedDecoder(Decoder):
         self._logits, self._steps_left = {}, 0
         self._forget_recordings()
 
+    def replay_from(self, graphs: Graphs | None, tapes: Tapes | None) -> None:
+        """Drop what has been recorded, and from now on use these."""
+        self.graphs, self.tapes, self._steps_left = graphs, tapes, 0
+
     def _forget_recordings(self) -> None:
         if recordings := self.graphs or self.tapes:
             recordings.clear()

@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..attention.interface import IMPLEMENTATION, is_fused
 from ..cpu.choice import Choice, choice_of
+from ..cpu.linear import replacing
 from ..cpu.matching import fast_forwards
 from ..lockstep import mesh_of
 from .weights import inner_model
@@ -150,7 +151,8 @@ def _on_kernels(root: nn.Module, choice: Choice | None, head: nn.Module | None =
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
-        yield
+        with replacing():
+            yield
     finally:
         is_fused.reset(token)
         for module in forwards:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..attention.tree import DistinctTokens
 from ..capabilities import can_capture, can_replay, find_capabilities
-from ..cpu.tapes import Tapes
+from ..cpu.tapes import Tapes, settings_of
 from ..decoding.decoder import upload
 from ..decoding.graphs import Graphs
 from ..decoding.paged import PagedDecoder
@@ -49,10 +49,8 @@ class ContinuousBatcher:
         capabilities = find_capabilities(model)
         self._model, self._budget, self._version, self._wake = model, budget, version, wake
         self._decoder = capabilities.decoder(model, Head(model, capabilities.logit_map), budget.tokens)
-        if cuda_graphs and isinstance(self._decoder, PagedDecoder) and can_capture(model):
-            self._decoder.graphs = Graphs(self._decoder.device)
-        if isinstance(self._decoder, PagedDecoder) and can_replay(model):
-            self._decoder.tapes = Tapes()
+        self._cuda_graphs = cuda_graphs
+        self._settings: list[object] | None = None
         self._waiting = cast(deque[Request], self._decoder.waiting)
         # The running contexts, apart by what can share keys and values, and all that the budget counts.
         self._contexts: defaultdict[Hashable, DistinctTokens] = defaultdict(DistinctTokens)
@@ -90,7 +88,16 @@ class ContinuousBatcher:
     def close(self) -> None:
         vars(self).clear()
 
+    def _renew_recordings(self) -> None:
+        """Between calls, the user may have added a hook or switched an adapter."""
+        model, decoder = self._model, self._decoder
+        if isinstance(decoder, PagedDecoder) and self._settings != (settings := settings_of(model)):
+            graphs = Graphs(decoder.device) if self._cuda_graphs and can_capture(model) else None
+            decoder.replay_from(graphs, Tapes() if can_replay(model) else None)
+            self._settings = settings
+
     def advance(self) -> list[Request]:
+        self._renew_recordings()
         self._casts = self._casts or CastWeights(self._model)
         deadline = time.monotonic() + _SECONDS
         with self._casts.in_place(), patched(self._model, packed=self._decoder.is_packed):
