@@ -6,7 +6,13 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from tensordict import NonTensorData, TensorDict, is_tensor_collection, lazy_stack
+from tensordict import (
+    NonTensorData,
+    TensorDict,
+    is_tensor_collection,
+    lazy_stack,
+    set_capture_non_tensor_stack,
+)
 from tensordict.utils import is_non_tensor
 from torch.utils._pytree import tree_map
 from torchrl.data import LazyStackStorage, ReplayBuffer
@@ -14,7 +20,7 @@ from torchrl.envs import TransformedEnv
 
 from torchrl_llm import LLMEnv, MCAdvantage, Reward, SyncLLMCollector
 from torchrl_llm.data.entries import entry, new_row, tensor_of, wrap
-from torchrl_llm.data.rows import TEXT, rows_of, write_object
+from torchrl_llm.data.rows import TEXT, rows_of, stack_rows, write_object
 
 
 def make_row(wrapper, make=TensorDict):
@@ -36,6 +42,11 @@ def written_at(row, other):
     batch = lazy_stack([row, other])
     batch[0] = other.clone().set("text", "c")
     return batch
+
+
+def merged(row, other):
+    with set_capture_non_tensor_stack(True):
+        return lazy_stack([row, other]).get("text")
 
 
 USES = {
@@ -61,6 +72,7 @@ USES = {
     "stack_second": lambda row, other: torch.stack([other, row]),
     "column": lambda row, other: lazy_stack([row, other])["messages"],
     "written_at": written_at,
+    "merged": merged,
     "set_": lambda row, other: row.set_("text", NonTensorData("c")),
     "update": lambda row, other: row.update({"text": NonTensorData("c")}),
     "update_from": lambda row, other: other.set("text", "c").update_(row),
@@ -69,6 +81,7 @@ USES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:set_capture_non_tensor_stack")
 @pytest.mark.parametrize("use", USES)
 def test_a_quick_row_acts_as_a_plain_one(use):
     expected = contents(USES[use](make_row(NonTensorData), make_row(NonTensorData)))
@@ -117,6 +130,23 @@ def test_a_step_builds_no_wrapper_and_keeps_its_copies_apart(tokenizer):
     batch[0]["info"]["tests"].append("of the user")
     assert "advantage" not in batch[0] and len(stored[0]["next", "messages"]) == 2
     assert stored[0]["info"] == stored[1]["info"] == {"tests": []}
+
+
+def test_a_batch_from_next_shares_no_list_with_the_prompts_a_hook_or_its_other_rows(tokenizer):
+    def policy(batch):
+        return stack_rows(row.set(TEXT, wrap("a")) for row in rows_of(batch))
+
+    asked, seen = [{"role": "user", "content": "Hello"}], []
+    env = LLMEnv([{"prompt": copy.deepcopy(asked), "tests": []}], tokenizer, group_size=2)
+    collector = SyncLLMCollector(env, policy)
+    collector.post_collect_hook = seen.append
+    batch = collector.next()
+    batch[0]["info"]["tests"].append("of the user")
+    batch[0]["prompt"].clear()
+    batch[0]["messages"][0]["content"] = "changed"
+    assert batch[0]["next", "messages"][:1] == asked
+    for other in (batch[1], seen[0][0], collector.next()[0]):
+        assert (other["info"], other["prompt"], other["messages"]) == ({"tests": []}, asked, asked)
 
 
 @pytest.mark.parametrize("default", [torch.float32, torch.float64])

@@ -66,14 +66,17 @@ class GroupCollector(BaseCollector):
         return self.total_batches
 
     def next(self) -> TensorDictBase | None:
-        """The next batch, or None after the last. TorchRL's would copy every row to clear its device."""
+        """A shallow copy of the next batch, with lists and dicts of its own. None after the last."""
         try:
             self._iterator = self._iterator or iter(self)
             batch = next(self._iterator, None)
         except BaseException:
             self._iterator = None  # Its end would otherwise be taken for the end of the data.
             raise
-        return batch if batch is None or batch.device is None else batch.copy().clear_device_()
+        if batch is None:
+            return None
+        # TorchRL's always clears the device, which would build the wrapper of every object in every row.
+        return batch.copy() if batch.device is None else batch.copy().clear_device_()
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         for batch in self._batches():

@@ -31,6 +31,8 @@ class _Deferred(NonTensorData):
     _tensordict = _once_built("_tensordict")
     _non_tensordict = _once_built("_non_tensordict")
     __dict__ = _once_built("__dict__")
+    # Bound to this class, it would take a real one for another kind of entry, and never merge equal values.
+    _stack_non_tensor = NonTensorData._stack_non_tensor  # type: ignore[attr-defined]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Where tensordict makes another of the same type, it gets a real one."""
