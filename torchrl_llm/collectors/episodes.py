@@ -57,7 +57,7 @@ def _play(env: EnvBase, sampler: Sampler, fail_after_turns: int, lockstep: bool)
         else:
             party = dict(enumerate(rows))
             while party:
-                answered = sampler.wait(sampler.submit(list(party.values())))
+                answered = sampler.answer(list(party.values()))
                 with sampler.between_turns():
                     party = rollout.step(dict(zip(party, answered, strict=True)))
     return rollout.finish()

@@ -53,6 +53,10 @@ class Sampler:
     def wait(self, futures: Sequence[Future]) -> list[Any]:
         return [future.result() for future in futures] if self.is_shared else self._driver.wait(futures)
 
+    def answer(self, rows: Rows) -> Rows:
+        """These rows with their responses, once all have one."""
+        return self.wait(self.submit(rows))
+
     def call(self, function: Callable[[], T]) -> T:
         """Call a function while the model is not running."""
         return self._driver.post(function).result() if self.is_shared else self._driver.call(function)
@@ -84,18 +88,27 @@ class RequestSampler(Sampler):
         self, session: Session, requests: Callable[[Rows], list[Request]], is_shared: bool = False
     ) -> None:
         super().__init__(session._driver, is_shared, session)
-        self._add, self._make_requests = session._add, requests
+        self._add, self._add_as_one, self._make_requests = session._add, session._add_as_one, requests
         self._usages: list[Usage] = []
 
     @property
     def usage(self) -> Usage:
         return sum(self._usages, Usage())
 
-    def _submit(self, rows: Rows) -> list[Future]:
+    def _requests(self, rows: Rows) -> list[Request]:
         requests = self._make_requests(rows)
         self._usages += [request.usage for request in requests]
+        return requests
+
+    def _submit(self, rows: Rows) -> list[Future]:
         # Only a shared model gets new weights in the middle of a response.
-        return self._add(rows, requests, with_versions=self.is_shared)
+        return self._add(rows, self._requests(rows), with_versions=self.is_shared)
+
+    def answer(self, rows: Rows) -> Rows:
+        futures = self._add_as_one(rows, self._requests(rows), with_versions=self.is_shared)
+        self._futures += futures
+        self.wait(futures)
+        return rows
 
 
 class CallSampler(Sampler):

@@ -74,7 +74,7 @@ def read(row: TensorDictBase, key: Key, default: Any = _REQUIRED) -> Any:
         if default is _REQUIRED:
             raise KeyError(f"a row has no {key!r}")
         return default
-    return value.tolist() if is_non_tensor(value) else value
+    return value.tolist() if type(value) is not Tensor and is_non_tensor(value) else value
 
 
 def write_object(row: TensorDictBase, key: Key, value: Any) -> None:

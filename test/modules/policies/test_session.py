@@ -122,6 +122,26 @@ def test_an_error_costs_its_request_and_a_crash_those_in_flight(policy, backends
         assert later.result(PATIENCE)["finish_reason"] == "length"
 
 
+@pytest.mark.parametrize("ending", ["done", "cancelled", "refused", "crashed"])
+def test_rows_with_one_future_end_together_and_leave_the_others_alone(policy, backends, ending):
+    rows = [row([3]), row([9 if ending == "refused" else 4]), row([5])]
+    requests = policy._with_limit(1)._requests(rows[:1]) + policy._requests(rows[1:])
+    with policy.session() as session:
+        (future,), other = session._add_as_one(rows, requests), session.submit(row([6]))
+        assert in_flight(session, backends) == 4
+        backends[0].allow(1)
+        wait_until(lambda: not backends[0].steps, PATIENCE)
+        if ending == "cancelled":
+            assert future.cancel()
+        assert in_flight(session, backends) == (1 if ending in ("cancelled", "refused") else 3)
+        backends[0].allow(3, ValueError("crashed") if ending == "crashed" else None)
+        if ending == "done":
+            assert [len(one["tokens", "response"]) for one in future.result(PATIENCE)] == [1, 4, 4]
+        elif ending != "cancelled":
+            assert str(future.exception(PATIENCE)) == ending
+        assert (other.exception(PATIENCE) is None) == (ending != "crashed")
+
+
 def test_a_response_goes_on_across_an_update_with_each_tokens_version(policy, backends):
     with policy.session() as session:
         future = session.submit(row([3]))

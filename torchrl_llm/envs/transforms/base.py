@@ -118,8 +118,9 @@ class LLMTransform(Transform):
         self, batch: TensorDictBase, results: TensorDictBase
     ) -> Iterator[tuple[int, TensorDictBase, TensorDictBase]]:
         """Yield `(place, row, result)` for each episode that ends at this step, as things stand."""
-        turns = list(zip(rows_of(batch), rows_of(results), strict=True))
-        for place, (row, result) in by_place(batch, turns).items():
+        for row, (place, result) in zip(
+            rows_of(batch), by_place(batch, rows_of(results)).items(), strict=True
+        ):
             if is_stepped(row) and read(result, "done").item():
                 yield place, row, result
 

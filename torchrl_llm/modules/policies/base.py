@@ -208,7 +208,7 @@ class BasePolicy(TensorDictModuleBase):
         rows = rows_of(batch)
         requests = self._requests(rows)
         with self._open.use(self) as session:
-            session.wait(session._add(rows, requests))
+            session.wait(session._add_as_one(rows, requests))
         if batch.ndim == 0 or not rows or (batch.ndim == 1 and isinstance(batch, LazyStackedTensorDict)):
             return batch
         for size in reversed(batch.shape):

@@ -7,8 +7,9 @@ policy runs the model in the caller's own thread. Other threads queue their work
 import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,16 @@ import torch
 from .requests import Backend, Request, Usage
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """Requests that share a future. `finish` gives its result once all have ended, and any error fails it."""
+
+    requests: Sequence[Request]
+    finish: Callable[[], Any]
+    future: Future = field(default_factory=Future, init=False)
+    ended: int = field(default=0, init=False)
 
 
 class Driver:
@@ -34,7 +45,7 @@ class Driver:
         self._version, self.usage, self._ended_tokens = version, Usage(), 0
         self.has_turns = False
         self._backend: Backend | None = None
-        self._in_flight: dict[Request, tuple[Future, Callable[[], Any]]] = {}
+        self._in_flight: dict[Request, Job] = {}
         self._queue: deque[tuple[Future, Callable[[], Any]]] = deque()
         self._wake, self._changed = threading.Event(), threading.Condition()
         self._thread: threading.Thread | None = None
@@ -70,24 +81,23 @@ class Driver:
         return function() if self._is_driving() else self.wait([self.post(function)])[0]
 
     def add(
-        self,
-        requests: Mapping[Request, Callable[[], Any]],
-        make_backend: Callable[[int, threading.Event], Backend],
+        self, jobs: Sequence[Job], make_backend: Callable[[int, threading.Event], Backend]
     ) -> list[Future]:
-        """Queue requests, each with the function that gives its future's result once it has ended."""
-        futures: dict[Request, Future] = {request: Future() for request in requests}
+        """Queue jobs, none of them empty, and return their futures."""
+        requests = {request: job for job in jobs for request in job.requests}
 
         def begin() -> None:
-            for request, future in futures.items():
+            self._in_flight |= requests
+            for request in requests:
                 request.may_go_on = self.has_turns
-                self._in_flight[request] = future, requests[request]
-                future.add_done_callback(functools.partial(self._drop_if_cancelled, request))
+            for job in jobs:
+                job.future.add_done_callback(functools.partial(self._drop_if_cancelled, job.requests))
             if requests and not self._is_closing:
                 self._backend = self._backend or make_backend(self._version, self._wake)
                 self._backend.add(list(requests))
 
         self.post(functools.partial(self._guarded, begin))
-        return list(futures.values())
+        return [job.future for job in jobs]
 
     def update(self, load: Callable[[], None], version: int) -> None:
         def between_steps() -> None:
@@ -184,24 +194,37 @@ class Driver:
     def _advance(self) -> None:
         assert self._backend is not None
         ended = {request: self._in_flight.pop(request) for request in self._backend.advance()}
-        for request, (future, finish) in ended.items():
+        failed: dict[Job, BaseException] = {}
+        for request, job in ended.items():
             self.usage += request.usage
             self._ended_tokens += len(request.tokens)
-            # Queued, so that an interruption of one leaves the others to the next thread that drives.
-            self._queue.append((future, finish if request.error is None else _raising(request.error)))
+            if request.error is not None:
+                failed.setdefault(job, request.error)
+                continue
+            job.ended += 1
+            if job.ended == len(job.requests):
+                # Queued, so that an interruption of one leaves the others to the next thread that drives.
+                self._queue.append((job.future, job.finish))
+        self._queue += [(job.future, _raising(error)) for job, error in failed.items()]
+        for request in self._take_out([request for job in failed for request in job.requests]):
+            self._backend.cancel(request)
 
-    def _drop_if_cancelled(self, request: Request, future: Future) -> None:
+    def _take_out(self, requests: Sequence[Request]) -> list[Request]:
+        """Forget these requests, and return those that were still in flight."""
+        return [request for request in requests if self._in_flight.pop(request, None)]
+
+    def _drop_if_cancelled(self, requests: Sequence[Request], future: Future) -> None:
         def drop() -> None:
-            if self._backend is not None and request in self._in_flight:
-                del self._in_flight[request]
+            if self._backend is not None and (unfinished := self._take_out(requests)):
                 future.set_running_or_notify_cancel()
-                self._backend.cancel(request)
+                for request in unfinished:
+                    self._backend.cancel(request)
 
         if future.cancelled():
             self._enqueue(Future(), functools.partial(self._guarded, drop))
 
     def _drop_all(self, error: BaseException | None) -> None:
-        backend, futures = self._backend, [future for future, _ in self._in_flight.values()]
+        backend, futures = self._backend, dict.fromkeys(job.future for job in self._in_flight.values())
         self._backend, self._in_flight = None, {}
         try:
             if backend is not None:

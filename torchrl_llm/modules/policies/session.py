@@ -25,7 +25,7 @@ from ...data.rows import (
     TOKEN_VERSIONS,
     write_object,
 )
-from .driver import Driver
+from .driver import Driver, Job
 from .requests import Request, Usage
 
 if TYPE_CHECKING:
@@ -88,11 +88,24 @@ class Session:
         self, rows: Sequence[TensorDictBase], requests: Sequence[Request], with_versions: bool = False
     ) -> list[Future]:
         """Queue these rows' requests, to reach the back end together. Some thread must `wait`."""
-        writers = {
-            request: functools.partial(_write, row, request, with_versions)
+        jobs = [
+            Job([request], functools.partial(_write, row, request, with_versions))
             for row, request in zip(rows, requests, strict=True)
-        }
-        return self._driver.add(writers, self._policy._backend)
+        ]
+        return self._driver.add(jobs, self._policy._backend)
+
+    def _add_as_one(
+        self, rows: Sequence[TensorDictBase], requests: Sequence[Request], with_versions: bool = False
+    ) -> list[Future]:
+        """The same, with one future for all the rows, if there are any.
+
+        A future is a dozen objects, and the garbage collector's passes over them slow a large batch.
+        """
+
+        def write() -> list[TensorDictBase]:
+            return [_write(row, request, with_versions) for row, request in zip(rows, requests, strict=True)]
+
+        return self._driver.add([Job(requests, write)] if rows else [], self._policy._backend)
 
     def wait(self, futures: Sequence[Future]) -> list[Any]:
         """The futures' results. If one fails, or the wait is interrupted, the others are cancelled."""
