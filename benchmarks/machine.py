@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from torchrl_llm.modules.cpu.names import ROUTES
 from torchrl_llm.modules.cpu.products import product, route_works
-from torchrl_llm.utils.kernel_names import ROUTES
 
 
 def _shortest(works: list[Callable[[], torch.Tensor]]) -> float:

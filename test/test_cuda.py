@@ -154,8 +154,8 @@ def test_a_whole_run_trains_on_what_it_sampled(changes, kernel, run, kernels_run
 
 @pytest.mark.parametrize(("dtype", "cap"), [(torch.float32, None), (torch.bfloat16, 3.0)])
 def test_in_bf16_the_head_rounds_its_factors_alone_for_sampler_and_scorer(dtype, cap, monkeypatch):
-    monkeypatch.setattr("torchrl_llm.modules.scores._CHUNK_LOGITS_IN_BF16", 1)
-    monkeypatch.setattr("torchrl_llm.modules.scores._KEPT_LOGITS", 256 * 260)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._CHUNK_LOGITS_IN_BF16", 1)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._KEPT_LOGITS", 256 * 260)
     model = use_mixed_precision(tiny_model("phi").to("cuda", dtype))
     head, targets, grad = Head(model, LogitMap(1.0, cap)), torch.randint(260, (600,)), torch.randn(2, 600)
     inputs = [torch.randn(600, 32).cuda().requires_grad_(), model.lm_head.weight, model.lm_head.bias]

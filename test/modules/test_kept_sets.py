@@ -22,7 +22,7 @@ from kept_cases import truncate, use_kept_sets, with_sets
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchrl_llm import TransformersPolicy, compute_log_probs, use_mixed_precision
+from torchrl_llm import TransformersPolicy, compute_log_probs, use_cpu_kernels, use_mixed_precision
 from torchrl_llm.modules.capabilities import find_capabilities
 
 
@@ -46,8 +46,8 @@ def make_model(name):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "granite", "phi", "lfm2", "bloom", "own logits"])
 def test_log_probs_entropies_and_their_gradient_match_the_formula(name, monkeypatch):
     # Some chunks then take a few rows of the head, and others all of it.
-    monkeypatch.setattr("torchrl_llm.modules.scores._CHUNK_LOGITS", 1)
-    monkeypatch.setattr("torchrl_llm.modules.scores._MIN_CHUNK_TOKENS", 5)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._CHUNK_LOGITS", 1)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._MIN_CHUNK_TOKENS", 5)
     model, rng = make_model(name), random.Random(1)
     rows = truncate(random_tree_rows(rng, 10), rng, sizes=(1, 1, 2, 2, 3, 5, 9, 260))
     expected = [torch.cat([of(model, one) for one in rows]) for of in (plain_log_probs, plain_entropy)]
@@ -103,7 +103,10 @@ def test_in_bf16_a_set_renormalises_the_very_logits_of_a_plain_row(cast, model):
 
 
 def test_small_sets_cost_a_small_share_of_the_heads_work_and_memory():
-    model, costs = tiny_model(vocab_size=20_000), []
+    model, costs = (
+        use_cpu_kernels(tiny_model(vocab_size=20_000), "torch"),
+        [],
+    )  # Torch counts its own.
     find_capabilities(model)
     plain = groups(1, size=4, response=64)
     truncated = [truncate([one.clone()], random.Random(0), vocabulary=20_000)[0] for one in plain]

@@ -68,9 +68,9 @@ def test_the_tree_holds_each_distinct_prefix_once(sequences):
 @pytest.mark.parametrize("kept_tokens", [0, 15, 1000])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "phi"])
 def test_entropy_and_its_gradient_match_across_chunks(name, kept_tokens, monkeypatch):
-    monkeypatch.setattr("torchrl_llm.modules.scores._KEPT_LOGITS", kept_tokens * 260)
-    monkeypatch.setattr("torchrl_llm.modules.scores._CHUNK_LOGITS", 1)
-    monkeypatch.setattr("torchrl_llm.modules.scores._MIN_CHUNK_TOKENS", 7)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._KEPT_LOGITS", kept_tokens * 260)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._CHUNK_LOGITS", 1)
+    monkeypatch.setattr("torchrl_llm.modules.model.scores._MIN_CHUNK_TOKENS", 7)
     model, rows = tiny_model(name), random_tree_rows(random.Random(1), 8)
     log_probs, entropies = map(torch.cat, compute_log_probs(model, stack(rows), return_entropy=True))
     (log_probs.sum() + entropies.square().sum()).backward()

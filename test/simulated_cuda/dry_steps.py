@@ -63,7 +63,7 @@ def dry_model(config):
         if any(isinstance(child, torch.nn.Conv1d) for child in module.children())
     )
     found = capabilities.ModelCapabilities(LogitMap(), True, RecomputingDecoder, mixers)
-    capabilities._probed[model] = [], found
+    capabilities._probed[model] = [], False, found
     return model
 
 

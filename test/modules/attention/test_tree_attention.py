@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.masking_utils import causal_mask_function
 
-from torchrl_llm import compute_log_probs
+from torchrl_llm import compute_log_probs, use_cpu_kernels
 from torchrl_llm.modules.attention import kernels, tree_attention
 from torchrl_llm.modules.attention.interface import Mask, Scores
 from torchrl_llm.modules.attention.tree import PrefixTree
@@ -143,6 +143,6 @@ def test_a_kernel_that_fails_its_trial_is_replaced_with_one_warning(fault, monke
     monkeypatch.setattr(tree_attention, "CpuFlash", Faulty)
     with pytest.warns(UserWarning, match="failed a trial") as caught:
         for name in ("llama", "gemma3_text"):
-            assert_scorer_is_exact(model := tiny_model(name), episode(4, 64))
+            assert_scorer_is_exact(model := use_cpu_kernels(tiny_model(name), "torch"), episode(4, 64))
             assert find_capabilities(model).packed
     assert len(caught) == 1

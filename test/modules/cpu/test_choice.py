@@ -15,7 +15,7 @@ from modules.cpu.test_products import check_product
 from torchrl_llm import TransformersPolicy, use_cpu_kernels
 from torchrl_llm.cli import main
 from torchrl_llm.modules.cpu import attention, choice, library, products
-from torchrl_llm.utils.kernel_names import parse_kernels
+from torchrl_llm.modules.cpu.names import parse_kernels
 
 CACHED = (
     library.cache_folder,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import relative_error
+from helpers import assert_scorer_is_exact, relative_error, row
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from modules.attention.test_tree_attention import RULES, errors_of, random_tree
@@ -17,7 +17,7 @@ def check_tree(tree, rule, dtype, sinks, heads, width, threads=1):
     token = is_fused.set(True)
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("torchrl_llm.modules.attention.tree_attention._forward", None)
+            patch.setattr("torchrl_llm.modules.attention.tree_attention._plan", None)
             errors = errors_of(tree, RULES[rule], dtype, None, sinks, heads, width)
     finally:
         is_fused.reset(token)
@@ -39,6 +39,18 @@ def test_any_tree_is_exact_with_windows_sinks_and_grouped_heads(
     tree, rule, dtype, sinks, heads, width, threads
 ):
     check_tree(tree, rule, dtype, sinks, heads, width, threads)
+
+
+def test_a_kernel_that_fails_its_trial_is_replaced_with_one_warning(model, monkeypatch, request):
+    forward = attention.KeyRuns.forward
+    monkeypatch.setattr(
+        attention.KeyRuns, "forward", lambda runs, scale, *states: forward(runs, 1.01 * scale, *states)
+    )
+    attention._works.cache_clear()
+    request.addfinalizer(attention._works.cache_clear)
+    with pytest.warns(UserWarning, match="failed a trial") as caught:
+        assert_scorer_is_exact(model, [row([5, 6], [7, 8]), row([5, 6], [9])])
+    assert len(caught) == 1
 
 
 def check_pages(group, width, value_width, dtype):

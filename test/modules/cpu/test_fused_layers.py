@@ -189,7 +189,8 @@ def test_the_backward_pass_keeps_much_less_than_plain_torch_does(model):
             lambda one: kept.setdefault(one.untyped_storage().data_ptr(), one), lambda one: one
         ):
             compute_log_probs(use_cpu_kernels(model, kernels), stack([row([5], [7] * 200)]))
-        return sum(one.nbytes for one in kept.values() if not isinstance(one, torch.nn.Parameter))
+        of_layers = (one for one in kept.values() if one.shape[-1] != 260)  # Without the log-probs.
+        return sum(one.nbytes for one in of_layers if not isinstance(one, torch.nn.Parameter))
 
     find_capabilities(model)
     assert kept_bytes("auto") < 0.6 * kept_bytes("torch")

@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from torchrl_llm import TransformersPolicy, use_cpu_kernels
+from torchrl_llm.modules.cpu.names import ROUTES
 from torchrl_llm.modules.cpu.products import product, product_into, route_works
-from torchrl_llm.utils.kernel_names import ROUTES
 
 SIZES = st.sampled_from([1, 2, 5, 16, 20, 21, 33, 48, 96, 97, 130, 400])
 

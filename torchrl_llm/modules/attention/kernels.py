@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..cpu.attention import KeyRuns
 from .interface import Scores
 from .tiles import Tile
 
@@ -127,6 +128,24 @@ class CpuFlash(Kernel):
         return _unbatched(
             *go_back(*_batched(grad, query, key, value, out, total), **self._options(query, key))
         )
+
+
+class CpuTree(Kernel):
+    """Our own, whose one tile is the whole tree. It takes any width."""
+
+    name = "our attention for CPUs"
+
+    def __init__(self, runs: KeyRuns, scores: Scores) -> None:
+        super().__init__(Tile(slice(None), slice(None)), scores)
+        self._runs = runs
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._runs.forward(self.scale, query, key, value)
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, total: Tensor
+    ) -> Gradients:
+        return self._runs.backward(self.scale, grad, (query, key, value), out, total)
 
 
 class CudaFlash(Kernel):

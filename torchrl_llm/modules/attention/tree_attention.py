@@ -11,7 +11,7 @@ A fused kernel is tried once on the device, forward and backward, before it is t
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from torch.nn.functional import pad
 from ...utils.memory import is_out_of_memory
 from ..cpu.attention import KeyRuns
 from .interface import Mask, Scores
-from .kernels import CpuFlash, CudaEfficient, CudaFlash, Gradients, Kernel, wide
+from .kernels import CpuFlash, CpuTree, CudaEfficient, CudaFlash, Gradients, Kernel, wide
 from .tiles import Tile, as_key_runs, by_branch, by_subtree, by_window, sliding_window
 from .tree import PrefixTree
 
@@ -48,9 +48,7 @@ class TreeLayout:
         if mask.can_fuse(query, key, value, scores):
             if mask.rule not in self._runs:
                 self._runs[mask.rule] = as_key_runs(self._tree, first_seen)
-            runs = self._runs[mask.rule]
-            passes = (functools.partial(one, scores.scale) for one in (runs.forward, runs.backward))
-            return _Attention.apply(query, key, value, scores.sinks, *passes)
+            return _Attention.apply(query, key, value, scores.sinks, [CpuTree(self._runs[mask.rule], scores)])
         width = value.shape[2]
         padded = -(-max(width, query.shape[2]) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
         dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype))
@@ -64,8 +62,7 @@ class TreeLayout:
                 self._tiles[name] = _plan(kind, self._tree, first_seen, self._device)
             inputs = (_fitted(one.to(dtype), padded) for one in (query, key, value))
             kernels = [kind(tile, scores) for tile in self._tiles[name]]
-            passes = (functools.partial(one, kernels) for one in (_forward, _backward))
-            output = _Attention.apply(*inputs, scores.sinks, *passes)
+            output = _Attention.apply(*inputs, scores.sinks, kernels)
         return output if width == padded else output[:, :, :width].contiguous()
 
 
@@ -150,21 +147,15 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        go: Callable,
-        go_back: Callable,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernels: Sequence[Kernel]
     ) -> Tensor:
-        output, total = go(query, key, value)
+        output, total = _forward(kernels, query, key, value)
         if sinks is not None:
             merged = torch.logaddexp(total, sinks.flatten().to(total.dtype))
             output, total = output.mul_((total - merged).exp_()[:, :, None]), merged
         output = output.to(query.dtype).contiguous().detach()  # Models may not change a view in place.
         ctx.save_for_backward(query, key, value, sinks, output, total)
-        ctx.go_back = go_back
+        ctx.kernels = kernels
         return output
 
     @staticmethod
@@ -172,12 +163,12 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, sinks, output, total = ctx.saved_tensors
         with torch.autocast(grad.device.type, enabled=False):
-            gradients = ctx.go_back(grad.contiguous(), inputs, output, total)
+            gradients = _backward(ctx.kernels, grad.contiguous(), inputs, output, total)
         of_sinks = None
         if ctx.needs_input_grad[3]:
             mean = (grad.to(total.dtype) * output).sum(-1)
             of_sinks = -((sinks.flatten() - total).exp() * mean).sum(0).view_as(sinks)
-        return *gradients, of_sinks, None, None
+        return *gradients, of_sinks, None
 
 
 @functools.cache

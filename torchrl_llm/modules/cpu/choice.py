@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.files import write_whole
-from ...utils.kernel_names import JOBS, PRODUCT_JOBS, ROUTES, parse_kernels
 from ..model.unwrapping import inner_model
 from .library import cache_folder, library
+from .names import JOBS, PRODUCT_JOBS, ROUTES, parse_kernels
 from .products import FEW_ROWS, product, product_into, route_works
 
 Model = TypeVar("Model", bound=nn.Module)

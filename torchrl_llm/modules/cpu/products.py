@@ -46,7 +46,7 @@ def product_into(route: str, left: Tensor, weight: Tensor, out: Tensor, adds: bo
         call("multiply", _with_a_stride_of_one(left), _with_a_stride_of_one(weight), out, adds)
         return out
     if route == "torch" and left.dtype == out.dtype:
-        return out.addmm_(left, weight.T, beta=int(adds))
+        return torch.addmm(out, left, weight.T, beta=int(adds), out=out)
     result = _by_library(route, left, weight, None)
     return out.add_(result) if adds else out.copy_(result)
 

@@ -17,9 +17,9 @@ from ..chunks import Chunk
 from ..cpu.choice import Choice, choice_of
 from ..cpu.library import is_plain
 from ..cpu.products import product
-from ..scores import ChunkedScores, Work, multiply
-from ..scores import LogitMap as LogitMap
 from .patching import is_mixed
+from .scores import ChunkedScores, Work, multiply
+from .scores import LogitMap as LogitMap
 
 
 def linear_head(model: Any) -> nn.Linear | None:

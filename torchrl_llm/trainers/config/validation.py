@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from operator import attrgetter
 from typing import Any
 
+from ...modules.cpu.names import parse_kernels
 from ...rewards.answers import FORMATS
 from ...tasks.registry import get_task
 from ...utils.checks import (
@@ -15,7 +16,6 @@ from ...utils.checks import (
     check_staleness,
     check_truncation,
 )
-from ...utils.kernel_names import parse_kernels
 from ..factories.data import answer_format, uses_tasks_reward
 from .schema import Config
 

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.kept import KeptSets
-from .chunks import Chunk
-from .cpu.choice import Choice
-from .cpu.library import call, empty
-from .cpu.linear import takes_gradient_in_place
-from .cpu.products import product_into
+from ...data.kept import KeptSets
+from ..chunks import Chunk
+from ..cpu.choice import Choice
+from ..cpu.library import call, empty
+from ..cpu.linear import takes_gradient_in_place
+from ..cpu.products import product_into
 
 # A chunk is 32 MB of fp32 logits, or 256 tokens if that is more. Up to 256 MB are kept for the backward pass.
 _CHUNK_LOGITS = 1 << 23
@@ -82,11 +82,14 @@ class Work:
     ) -> None:
         self.logit_map, self.with_entropy, self._choice = logit_map, with_entropy, choice
         self.in_place = choice is not None and choice.is_fused
-        plain, size = len(states) - len(sets or ()), _chunk_tokens(vocabulary, states.dtype)
+        # In place there is one buffer instead of two, so it can be twice as large.
+        plain, size = (
+            len(states) - len(sets or ()),
+            _chunk_tokens(vocabulary, states.dtype) * (1 + self.in_place),
+        )
         # With a soft cap, the backward pass needs the logits themselves, so keeping log-probs is no use.
         room = _KEPT_LOGITS // vocabulary if torch.is_grad_enabled() and logit_map.cap is None else 0
-        # In place, what is kept needs no other memory, and as one chunk it reads the head only once.
-        edges = sorted({0, *range(room if self.in_place else 0, plain, size), plain})
+        edges = [*range(0, plain, size), plain]
         self.chunks = [Chunk(slice(*ends), vocabulary) for ends in itertools.pairwise(edges)]
         self.kept = sum(edge <= room for edge in edges[1:])
         for start in range(plain, len(states), size):
@@ -105,8 +108,8 @@ class Work:
     def buffers(self, first_chunk: int, like: Tensor) -> tuple[Tensor, Tensor]:
         """For the logits and for the log-probs of the chunks from this one on."""
         size = max((chunk.size for chunk in self.chunks[first_chunk if self.in_place else 0 :]), default=0)
-        first = self.buffer(size, like)
-        return first, first if self.in_place else self.buffer(size, like)
+        both = self.buffer(size * (2 - self.in_place), like).view(2 - self.in_place, size)
+        return both[0], both[-1]
 
     def multiply(self, job: str, left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Tensor:
         if self._choice is None or not out.is_contiguous():
@@ -169,7 +172,7 @@ class ChunkedScores(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = temperatures.new_empty(len(states)), temperatures.new_zeros(len(states))
         first, second = work.buffers(work.kept, temperatures)
-        ctx.kept = {}
+        kept = []
         for index, factor in enumerate(work.factors(weight, states.dtype)):
             own, is_kept = (chunk := work.chunks[index]).tokens, index < work.kept
             buffer = work.buffer(chunk.size, temperatures) if is_kept else second
@@ -179,27 +182,30 @@ class ChunkedScores(torch.autograd.Function):
             )
             chosen[own] = log_probs.gather(1, chunk.columns_of(targets)).squeeze(1)
             if is_kept:
-                ctx.kept[index] = log_probs
+                kept.append(log_probs)
         # The weights are saved as they came: a copy in another dtype would stay until the backward pass.
-        ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy)
-        ctx.work = work
+        ctx.save_for_backward(states, weight, bias, targets, temperatures, entropy, *kept)
+        ctx.work, ctx.kept = work, len(kept)
         return chosen, entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, chosen_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (states, weight, bias, targets, temperatures, entropy), work = ctx.saved_tensors, ctx.work
+        (states, weight, bias, targets, temperatures, entropy, *kept), work = ctx.saved_tensors, ctx.work
         states_grad = torch.empty_like(states, dtype=entropy.dtype, memory_format=torch.contiguous_format)
         weight_grad, is_in_place = None, takes_gradient_in_place(weight) and entropy.dtype == torch.float32
         if ctx.needs_input_grad[1]:
             weight_grad = weight.grad if is_in_place else torch.zeros_like(weight, dtype=entropy.dtype)
         bias_grad = torch.zeros_like(bias, dtype=entropy.dtype) if ctx.needs_input_grad[2] else None
         trains_entropy = work.with_entropy and bool(entropy_grad.any())
-        first, second = work.buffers(len(ctx.kept) if 0 in ctx.kept else 0, temperatures)
+        # What was kept is used up here, so a second backward pass recomputes it.
+        kept, ctx.kept = kept[: ctx.kept], 0
+        first, second = work.buffers(len(kept), temperatures)
         for index, factor in enumerate(work.factors(weight, states.dtype)):
             own, cap, cap_slope = (chunk := work.chunks[index]).tokens, work.logit_map.cap, None
-            # What was kept is used up here, so a second backward pass recomputes it.
-            if (log_probs := ctx.kept.pop(index, None)) is None:
+            if index < len(kept):
+                log_probs = kept[index].data
+            else:
                 logits = work.logits(chunk, states, factor, bias, first)
                 cap_slope = None if cap is None else 1 - (logits / cap).square_()
                 log_probs = work.normalise(chunk, logits, temperatures[own], second, None)
