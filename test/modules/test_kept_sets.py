@@ -103,10 +103,8 @@ def test_in_bf16_a_set_renormalises_the_very_logits_of_a_plain_row(cast, model):
 
 
 def test_small_sets_cost_a_small_share_of_the_heads_work_and_memory():
-    model, costs = (
-        use_cpu_kernels(tiny_model(vocab_size=20_000), "torch"),
-        [],
-    )  # Torch counts its own.
+    # Torch counts only its own operations.
+    model, costs = use_cpu_kernels(tiny_model(vocab_size=20_000), "torch"), []
     find_capabilities(model)
     plain = groups(1, size=4, response=64)
     truncated = [truncate([one.clone()], random.Random(0), vocabulary=20_000)[0] for one in plain]

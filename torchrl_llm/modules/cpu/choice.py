@@ -22,9 +22,9 @@ from .products import FEW_ROWS, product, product_into, route_works
 Model = TypeVar("Model", bound=nn.Module)
 
 _MARK = "_torchrl_llm_cpu_kernels"
-_ROUNDS = 5
+_ROUNDS = 9
 # A later route has to be this much faster than an earlier one. One that is this much slower drops out.
-_WORTH_IT, _HOPELESS = 1.03, 4
+_WORTH_IT, _HOPELESS = 1.1, 4
 
 
 class Routes(NamedTuple):
@@ -149,9 +149,9 @@ def _timed(dtype: torch.dtype) -> Routes:
         "weight_grad": lambda route, _: product_into(route, grad.T, states.T, sums, adds=True),
     }
     routes = [route for route in ROUTES if route_works(route, dtype)]
-    return Routes(
-        *(_race(jobs[job], routes, weights if job == "decode" else weights[:_ROUNDS]) for job in PRODUCT_JOBS)
-    )
+    # In decoding ours wins a tie, since a tape replays it with the least Python.
+    decode = _race(jobs["decode"], routes[::-1], weights)
+    return Routes(decode, *(_race(jobs[job], routes, weights[:_ROUNDS]) for job in PRODUCT_JOBS[1:]))
 
 
 def _race(job: Callable[[str, Tensor], object], routes: list[str], weights: tuple[Tensor, ...]) -> str:
