@@ -1,6 +1,8 @@
 """Decode steps that are replayed from a tape."""
 
 import collections
+import gc
+import weakref
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from torchrl_llm import TransformersPolicy, use_mixed_precision
 from torchrl_llm.modules.capabilities import can_replay
 from torchrl_llm.modules.cpu import tapes
+from torchrl_llm.modules.decoding.pool import PagePool
 
 
 @pytest.fixture
@@ -98,3 +101,14 @@ def test_a_change_to_the_model_in_an_open_session_reaches_the_next_steps(model, 
             norm.weight.data = -norm.weight.data
         sampled = policy(stack([row([7, 8])]))
     assert_sampler_is_exact(model, sampled)
+
+
+def test_a_rollouts_memory_goes_without_the_garbage_collector(model, tokenizer, monkeypatch, request):
+    made = weakref.WeakSet()
+    for kind in (tapes._Recorder, PagePool):
+        own = kind.__init__
+        monkeypatch.setattr(kind, "__init__", lambda one, *given, own=own: made.add(one) or own(one, *given))
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    sample(model, tokenizer)
+    assert not list(made)

@@ -145,15 +145,15 @@ class _PaddedStep:
     def follow(self, step: Step) -> None:
         self._step, self._rows = step, len(step.tokens)
         self.tokens[: self._rows], self.positions[: self._rows] = step.tokens, step.positions
-        self._masks: dict[Mask, Mask] = {}
+        self._masks: dict[object, Mask] = {}
 
-    def attend(self, states: tuple[Tensor, ...], mask: Mask, scores: Scores, out: Tensor) -> None:
-        if mask not in self._masks:  # A mask keeps what it has worked out for its step's positions.
-            self._masks[mask] = Mask(self._step, mask.rule)
+    def attend(self, states: tuple[Tensor, ...], rule: Any, scores: Scores, out: Tensor) -> None:
+        if rule not in self._masks:  # A mask keeps what it has worked out for its step's positions.
+            self._masks[rule] = Mask(self._step, rule)
         if self._rows < out.shape[0]:
             states, out = tuple(one[: self._rows] for one in states), out[: self._rows]
         query, key, value = states
-        out.copy_(self._step.attend(query, key, value, self._masks[mask], scores))
+        out.copy_(self._step.attend(query, key, value, self._masks[rule], scores))
 
 
 class _Recorder(TorchDispatchMode):
@@ -170,7 +170,7 @@ class _Recorder(TorchDispatchMode):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, scores: Scores) -> Tensor:
         self.is_paused = True
         out = query.new_zeros(*query.shape[:2], value.shape[2])
-        self.actions.append(functools.partial(self._step.attend, (query, key, value), mask, scores, out))
+        self.actions.append(functools.partial(self._step.attend, (query, key, value), mask.rule, scores, out))
         self.actions[-1]()
         self.is_paused = False
         return out

@@ -136,7 +136,7 @@ class StepLayout:
         self.tokens, step, positions, slots, tables, cells = integers.split(sizes)
         self.positions, slots = positions + step, slots.view(rows, PAGE).index_select(1, step).squeeze(1)
         step.add_(1)
-        self._seen: dict[Mask, Tensor] = {}
+        self._seen: dict[object, Tensor] = {}  # By rule: a mask holds this layout, and so the pool.
         self._slots = slots // PAGE, slots % PAGE
         self._table, starts, ends = tables.view(3, rows, -1, 1)
         self._cells = cells.view(4, -1, 1, 1)
@@ -167,11 +167,11 @@ class StepLayout:
         )
 
     def _seen_under(self, mask: Mask) -> Tensor:
-        if mask not in self._seen:
+        if mask.rule not in self._seen:
             positions = self.positions.numpy()
             first_seen = mask.first_seen(int(positions.max()) + 1, self.positions.device)[positions]
-            self._seen[mask] = torch.from_numpy(np.stack([first_seen, positions], 1).astype(np.int32))
-        return self._seen[mask]
+            self._seen[mask.rule] = torch.from_numpy(np.stack([first_seen, positions], 1).astype(np.int32))
+        return self._seen[mask.rule]
 
     def _times(self, of_cells: Tensor, of_pages: Tensor) -> Tensor:
         """Multiply `[cells x heads, n]` by the cells' pages in `[places, key heads, n, m]`."""
