@@ -119,7 +119,9 @@ def test_architecture_is_exact(name, record_property):
     record_property("decoder", paths.decoder.__name__)
     assert (paths.mixers and paths.decoder is RecurrentDecoder) or name not in HYBRIDS
     record_property("chunked_head", paths.logit_map is not None)
-    assert_scorer_is_exact(model, random_tree_rows(random.Random(0), 8, vocabulary=128), micro_batch_size=5)
+    # With seed 0, one of Gemma 3n's ReLUs gets 3e-8, where rounding decides whether it has a gradient.
+    rng = random.Random(int(name == "gemma3n_text"))
+    assert_scorer_is_exact(model, random_tree_rows(rng, 8, vocabulary=128), micro_batch_size=5)
     # The prompt is kept, and the last row's pass has a single token.
     prompt = list(range(3, 43))
     assert_scorer_is_exact(
