@@ -126,11 +126,9 @@ class PagedDecoder(Decoder):
             return torch.empty(0)
         if self.tapes:
             return self.tapes.run(self._decode, self._layout())
-        return (
-            self.graphs.run(lambda: self._decode(self._layout()))
-            if self.graphs
-            else self._decode(self._layout())
-        )
+        if self.graphs:
+            return self.graphs.run(lambda: self._decode(self._layout()))
+        return self._decode(self._layout())
 
     def _layout(self) -> StepLayout:
         return StepLayout(self._pool, self._shape, self._integers, self._spans)

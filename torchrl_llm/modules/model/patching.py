@@ -147,16 +147,11 @@ def deterministic(root: nn.Module, packed: bool) -> Iterator[None]:
 @contextmanager
 def _on_kernels(root: nn.Module, choice: Choice | None, head: nn.Module | None = None) -> Iterator[None]:
     forwards = {} if choice is None else dict(fast_forwards(root, choice, head))
-    token = is_fused.set(choice is not None and choice.is_fused)
-    try:
+    with replacing(), ExitStack() as stack:
+        stack.callback(is_fused.reset, is_fused.set(choice is not None and choice.is_fused))
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        with replacing():
-            yield
-    finally:
-        is_fused.reset(token)
-        for module in forwards:
-            vars(module).pop("forward", None)
+            stack.enter_context(replaced(module, "forward", forward))
+        yield
 
 
 def expert_stacks(module: nn.Module) -> dict[str, Tensor]:
