@@ -12,7 +12,9 @@ from rich.progress import track
 from tensordict import TensorDict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from torchrl_llm import TransformersPolicy
+from torchrl_llm import TransformersPolicy, use_mixed_precision
+
+_ROWS = 128
 
 
 class Job(NamedTuple):
@@ -33,15 +35,21 @@ def read_responses(file: Path) -> dict[str, dict[str, Any]]:
     return {line["job"]: line for line in map(json.loads, lines)}
 
 
-def respond(name: str, jobs: Sequence[Job], file: Path, temperature: float = 0.0) -> list[dict[str, Any]]:
+def respond(
+    name: str, jobs: Sequence[Job], file: Path, precision: str, temperature: float = 0.0
+) -> list[dict[str, Any]]:
     """Each job's `response`, `finish_reason` and number of `tokens`. Those in the file are reused."""
     done = read_responses(file)
     if missing := {digest(job): job for job in jobs if digest(job) not in done}:
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        if precision == "bf16":
+            use_mixed_precision(model)
         longest = max(job.max_new_tokens for job in jobs)
-        policy = TransformersPolicy(model, tokenizer, max_new_tokens=longest, temperature=temperature, seed=0)
+        policy = TransformersPolicy(
+            model, tokenizer, max_new_tokens=longest, temperature=temperature, micro_batch_size=_ROWS, seed=0
+        )
         with file.open("ab") as output, policy.session() as session:
             output.truncate(file.read_bytes().rfind(b"\n") + 1)
             futures = {}

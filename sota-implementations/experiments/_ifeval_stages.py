@@ -46,11 +46,11 @@ class Pipeline:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.root = options, (options.runs / "ifeval_instructions").resolve()
         self.answers_folder = self._folder("answers", options.teacher)
-        self.sft_settings = [*_SFT.split(), *options.sft]
+        self.sft_settings = [*_SFT.split(), f"model.precision={options.precision}", *options.sft]
         self.sft_folder = self._folder(
             "sft", options.model, options.teacher, options.answers, options.examples, self.sft_settings
         )
-        self.rl_settings = [*_RL.split(), *options.rl]
+        self.rl_settings = [*_RL.split(), f"model.precision={options.precision}", *options.rl]
         self.rl_folder = self._folder("rl", self.sft_folder.name, self.rl_settings)
         last = self.rl_folder if options.rl_steps else self.sft_folder
         trained = last / (f"model-{options.rl_steps}" if options.rl_steps else "run/model")
@@ -91,11 +91,11 @@ class Pipeline:
     def score_held_out(self, model: str, identity: str) -> None:
         """Scores a model on generated prompts of other topics and wordings, on which settings are chosen."""
         prompts = get_task("instructions").prompts("eval")[: self.options.held_out]
-        folder = self._folder("held-out", identity)
+        folder = self._folder("held-out", identity, self.options.precision)
         if prompts and _read(folder / "record.json").get("prompts") != len(prompts):
             with self._record(folder, model=_shown(identity)) as record:
                 jobs = [Job(one["prompt"], _HELD_OUT_TOKENS) for one in prompts]
-                responses = respond(model, jobs, folder / "responses.jsonl")
+                responses = respond(model, jobs, folder / "responses.jsonl", self.options.precision)
                 record |= scores.describe(prompts, responses) | scores.guarded(prompts, responses)
 
     def answers(self) -> list[Answer]:
@@ -105,7 +105,7 @@ class Pipeline:
             with self._record(folder, model=_shown(options.teacher)) as record:
                 # The long ones go first, so that none is left to run alone.
                 ordered = sorted((job for _, job in jobs), key=lambda job: -job.max_new_tokens)
-                sampled = respond(options.teacher, ordered, file, temperature=0.5)
+                sampled = respond(options.teacher, ordered, file, options.precision, temperature=0.5)
                 record |= {"answers": len(jobs), "tokens": sum(one["tokens"] for one in sampled)}
         done = read_responses(file)
         return [answer for request, job in jobs if (answer := read_answer(request, job, done[digest(job)]))]
@@ -149,7 +149,9 @@ class Pipeline:
         self.score_held_out(str(model), self.identities["after"])
 
     def _ifeval_folder(self, name: str) -> Path:
-        return self._folder("ifeval", self.identities[name], self.options.max_new_tokens)
+        return self._folder(
+            "ifeval", self.identities[name], self.options.max_new_tokens, self.options.precision
+        )
 
     def _jobs(self, prompts: scores.Rows) -> list[Job]:
         return [Job(one["prompt"], self.options.max_new_tokens) for one in prompts]
@@ -161,12 +163,12 @@ class Pipeline:
         if _read(folder / "record.json").get("of") != (of := digest(jobs, _shown(options.embedder))):
             shown = {"model": _shown(self.identities[name]), "max_new_tokens": options.max_new_tokens}
             with self._record(folder, **shown) as record:
-                responses = respond(self.models[name], jobs, file)
+                responses = respond(self.models[name], jobs, file, options.precision)
                 relevance = scores.retrieval(options.embedder, prompts, responses)
                 record |= scores.describe(chosen, responses) | relevance | {"of": of}
         if name != "larger" and len(chosen) == len(prompts):
             pairs = sorted(
-                zip(prompts, respond(self.models[name], jobs, file), strict=True),
+                zip(prompts, respond(self.models[name], jobs, file, options.precision), strict=True),
                 key=lambda pair: pair[0]["key"],
             )
             lines = [{"key": prompt["key"], "response": one["response"]} for prompt, one in pairs]

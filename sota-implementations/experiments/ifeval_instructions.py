@@ -45,6 +45,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--answers", type=int, default=800, help="how many the teacher writes")
     add("--examples", type=int, default=2400, help="how many are made of them for SFT")
     add("--rl-steps", type=int, default=60, help="0 for no RL; a larger number continues the run")
+    add("--precision", choices=("bf16", "fp32"), default="bf16", help="bf16 is slow on a CPU that lacks it")
     add("--sft", action="append", default=[], metavar="key=value", help="a setting of SFT; may be repeated")
     add("--rl", action="append", default=[], metavar="key=value", help="a setting of RL; may be repeated")
     add("--held-out", type=int, default=192, help="how many generated prompts each stage is scored on")
