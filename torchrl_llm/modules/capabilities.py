@@ -182,15 +182,22 @@ class _Probe:
         if reason := _why_it_fails(self._check_packing, logit_map):
             logger.warning("%s takes the slower padded path, without shared prefixes: %s", name, reason)
             self._mixers = []
-        paged: list[type[Decoder]] = [RecurrentDecoder, RestartingDecoder] if self._mixers else [PagedDecoder]
-        kinds = [CacheDecoder] if reason else [*paged, CacheDecoder]
-        decoder = next((one for one in kinds if not _why_it_fails(self.check_decoder, one, logit_map)), None)
-        if decoder is None:
-            logger.warning("%s samples without a cache, which is much slower", name)
+        decoder = self._fastest_decoder(logit_map, is_packed=not reason)
         keeps = not reason and not _why_it_fails(self._check_keeping, logit_map)
-        return ModelCapabilities(
-            logit_map, not reason, decoder or RecomputingDecoder, tuple(self._mixers), keeps
-        )
+        return ModelCapabilities(logit_map, not reason, decoder, tuple(self._mixers), keeps)
+
+    def _fastest_decoder(self, logit_map: LogitMap | None, is_packed: bool) -> type[Decoder]:
+        name, reason = type(self._model).__name__, None
+        paged: list[type[Decoder]] = [RecurrentDecoder, RestartingDecoder] if self._mixers else [PagedDecoder]
+        for kind in paged if is_packed else []:
+            if not (reason := _why_it_fails(self.check_decoder, kind, logit_map)):
+                return kind
+        if without_cache := _why_it_fails(self.check_decoder, CacheDecoder, logit_map):
+            logger.warning("%s samples without a cache, which is much slower: %s", name, without_cache)
+            return RecomputingDecoder
+        if reason:
+            logger.warning("%s samples each prompt in a batch of its own, which is slower: %s", name, reason)
+        return CacheDecoder
 
     def _plain_logits(self, row: np.ndarray) -> Tensor:
         tokens = torch.as_tensor(row, device=self._device)[None]
@@ -303,7 +310,8 @@ def compare_logits(logits: Tensor, expected: Tensor, tolerance: float) -> None:
     logits, expected = logits[:, possible].float(), expected[:, possible].float()
     # Rounding grows with the logits' size, but only their spread says what a difference means.
     spread = expected.std(-1).mean() + 0.1 * expected.mean(-1).abs().mean()
-    error = (logits - expected).square().mean().sqrt()
+    # A shift of all of a token's logits changes no probability, and is most of what rounding does.
+    error = (logits - expected).var(-1).mean().sqrt()
     if not error <= tolerance * spread:
         raise _Mismatch(f"its logits differ by {float(error):.2g} from those of a plain forward pass")
 
