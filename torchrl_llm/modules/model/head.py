@@ -1,8 +1,8 @@
 """The output head, with its logits in fp32: all of them for sampling, and in chunks for scoring (scores.py).
 
 Logits are in fp32 because rounding them to bf16 would show in the importance ratio. So are the product's
-factors, except on CUDA under bf16, where tensor cores multiply bf16 factors into an fp32 result. Sampling and
-scoring round the factors in the same way.
+factors, except under bf16 where a kernel multiplies bf16 factors into an fp32 result: CUDA's does, and so does
+our own for CPUs. Sampling and scoring round the factors in the same way.
 """
 
 import functools
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ...data.kept import KeptSets
 from ..chunks import Chunk
 from ..cpu.choice import Choice, choice_of
-from ..cpu.library import is_plain
-from ..cpu.products import product
+from ..cpu.library import empty, is_plain
+from ..cpu.products import product, product_into
 from .patching import is_mixed
 from .scores import ChunkedScores, Expected, Work, multiply
 from .scores import LogitMap as LogitMap
@@ -45,16 +45,18 @@ class Head:
 
     def _choice_for(self, states: Tensor) -> Choice | None:
         assert self.layer is not None
-        is_fit = is_plain(states) and states.dtype == torch.float32 and is_plain(self.layer.weight)
-        return self._choice if is_fit else None
+        return self._choice if is_plain(states) and is_plain(self.layer.weight) else None
 
     def _factor(self, tensor: Tensor) -> Tensor:
         """The states or the weights, in the dtype in which they are multiplied."""
         assert self.layer is not None
         is_bf16 = self._is_mixed or self.layer.weight.dtype == torch.bfloat16
-        if is_bf16 and tensor.is_cuda and wide_products_work(tensor.device):
-            return tensor.bfloat16()
-        return _at_least_fp32(tensor)
+        if tensor.is_cuda:
+            is_bf16 = is_bf16 and wide_products_work(tensor.device)
+        else:
+            choice = self._choice if is_plain(self.layer.weight) else None
+            is_bf16 = is_bf16 and choice is not None and choice.bf16.decode == "native"
+        return tensor.bfloat16() if is_bf16 else _at_least_fp32(tensor)
 
     @functools.cached_property
     def _weights(self) -> tuple[Tensor, Tensor | None]:
@@ -77,10 +79,13 @@ class Head:
         with torch.autocast(states.device.type, enabled=False):
             states, (weight, bias) = self._factor(states), self._weights
             if choice := self._choice_for(states):
-                return self._map.apply_(product(choice.fp32.for_rows(len(states)), states, weight, bias))
-            if states.dtype != torch.bfloat16:
-                return self._map.apply_(nn.functional.linear(states, weight, bias))
-            logits = torch.mm(states, weight.T, out_dtype=torch.float32)
+                if states.dtype == torch.float32:
+                    return self._map.apply_(product(choice.fp32.for_rows(len(states)), states, weight, bias))
+                logits = product_into("native", states, weight, empty((len(states), len(weight)), torch.float32))
+            elif states.dtype == torch.bfloat16:
+                logits = torch.mm(states, weight.T, out_dtype=torch.float32)
+            else:
+                logits = nn.functional.linear(states, weight)
             return self._map.apply_(logits if bias is None else logits.add_(bias))
 
     def score(

@@ -91,7 +91,7 @@ class Work:
         # In place there is one buffer instead of two, so it can be twice as large.
         plain, size = (
             len(states) - len(sets or ()),
-            _chunk_tokens(vocabulary, states.dtype) * (1 + self.in_place),
+            _chunk_tokens(vocabulary, states.dtype if choice is None else torch.float32) * (1 + self.in_place),
         )
         # With a soft cap, the backward pass needs the logits themselves, so keeping log-probs is no use.
         room = _KEPT_LOGITS // vocabulary if torch.is_grad_enabled() and logit_map.cap is None else 0
@@ -121,7 +121,8 @@ class Work:
         if self._choice is None or not out.is_contiguous():
             return multiply(left, right, out, adds)
         with torch.autocast("cpu", enabled=False):
-            return product_into(getattr(self._choice.fp32, job), left, right.T, out, adds)
+            route = getattr(self._choice.fp32, job) if left.dtype == torch.float32 else "native"
+            return product_into(route, left, right.T, out, adds)
 
     def logits(
         self, chunk: Chunk, states: Tensor, factor: Tensor, bias: Tensor | None, buffer: Tensor

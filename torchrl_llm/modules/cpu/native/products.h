@@ -8,7 +8,7 @@ constexpr Index HANDFUL = 20, FEW_ROWS = 96;
 constexpr Index STREAMS = LANES == 16 ? 6 : 3, STATES = 4;
 
 // `weights` has the rows of one tile. `states` are whole vectors, and the result is `[STATES, STREAMS]`.
-template <bool IS_BF16>
+template <bool IS_BF16, bool PAIRS>
 INLINE void dot_tile(const Tensor& given, const float* states, Index stride, Ahead ahead, float* results) {
   const Tensor weights{given.data, IS_BF16};
   const Index depth = given.size[1], apart = given.stride[0];
@@ -18,7 +18,7 @@ INLINE void dot_tile(const Tensor& given, const float* states, Index stride, Ahe
     UNROLLED for (int row = 0; row < STREAMS; row++) own[row] = weights.read(row * apart + at, left);
     UNROLLED for (int state = 0; state < STATES; state++) {
       Vector entries = load(states + state * stride + at);
-      UNROLLED for (int row = 0; row < STREAMS; row++) sums[state * STREAMS + row] += own[row] * entries;
+      UNROLLED for (int row = 0; row < STREAMS; row++) sums[state * STREAMS + row] = add_product<PAIRS>(sums[state * STREAMS + row], own[row], entries);
     }
   };
   if (depth % LANES) step(depth / LANES * LANES, depth % LANES);
@@ -32,7 +32,8 @@ INLINE void dot_tile(const Tensor& given, const float* states, Index stride, Ahe
 }
 
 // The rows of a tile lie far apart, since memory delivers several streams much faster than one.
-static void multiply_handful(const Tensor& states, const Tensor& weight, const Tensor& out, bool adds) {
+template <bool PAIRS>
+void multiply_handful(const Tensor& states, const Tensor& weight, const Tensor& out, bool adds) {
   Index rows = states.size[0], depth = states.size[1], stride = rounded_up(depth, LANES),
         height = weight.size[0];
   Index groups = parts_of(rows, STATES),
@@ -54,9 +55,9 @@ static void multiply_handful(const Tensor& states, const Tensor& weight, const T
                     tile.address(tile.at(1)) - tile.data};
         const float* own = room() + group * STATES * stride;
         if (weight.is_bf16)
-          dot_tile<true>(tile, own, stride, ahead, results);
+          dot_tile<true, false>(tile, own, stride, ahead, results);
         else
-          dot_tile<false>(tile, own, stride, ahead, results);
+          dot_tile<false, PAIRS>(tile, own, stride, ahead, results);
         for (Index state = 0; state < smaller(STATES, rows - group * STATES); state++)
           for (Index row = 0; row < (step ? STREAMS : 1); row++) {
             float& to = out.floats()[out.at(group * STATES + state, first + row * step)];
@@ -89,18 +90,26 @@ static void deliver(float* sums, Tensor out, Index top, Index rows, Index first,
     }
 }
 
+// With `PAIRS`, a factor that is still in bf16 is paired as it is packed, and `start` and `depth` count pairs.
+template <bool PAIRS>
+INLINE auto packer(const Tensor& factor) {
+  return PAIRS && factor.is_bf16 ? pack_pairs : pack;
+}
+
 // A band of the left factor, in place if it is whole rows of floats.
+template <bool PAIRS>
 INLINE Strip band_of(const Tensor& left, Index top, Index rows, Index start, Index depth, float* copy) {
   if (left.stride[1] != 1)
-    return pack(left.transposed(), start, depth, top, rows, copy, BAND), Strip{copy, 1, BAND};
+    return packer<PAIRS>(left)(left.transposed(), start, depth, top, rows, copy, BAND), Strip{copy, 1, BAND};
   if (!left.is_bf16 && rows == BAND) return {left.floats() + left.at(top, start), left.stride[0], 1};
   Index stride = rounded_up(depth, LANES);
   memset(copy + rows * stride, 0, (BAND - rows) * stride * sizeof(float));
   return pack(left, top, rows, start, depth, copy, stride), Strip{copy, stride, 1};
 }
 
-static void multiply_blocks(const Tensor left, const Tensor right, const Tensor out, bool adds, bool is_few) {
-  Index height = out.size[0], width = out.size[1], inner = left.size[1];
+template <bool PAIRS>
+void multiply_blocks(const Tensor left, const Tensor right, const Tensor out, bool adds, bool is_few) {
+  Index height = out.size[0], width = out.size[1], unit = 1 + (PAIRS && left.is_bf16), inner = parts_of(left.size[1], unit);
   Index depth = even_part(inner, is_few ? smaller(MOST_DEPTH, BLOCK / rounded_up(width, TILE)) : DEPTH, 16);
   Index wide = even_part(width, BLOCK / depth, TILE), across = parts_of(width, wide),
         down = is_few ? 2 * threads() : 1;
@@ -116,18 +125,18 @@ static void multiply_blocks(const Tensor left, const Tensor right, const Tensor 
       Index deep = smaller(depth, inner - start);
       for (Index column = 0; column < columns; column += TILE) {
         Index count = smaller(TILE, columns - column);
-        pack(right, start, deep, first + column, count, block + column * deep, rounded_up(count, LANES));
+        packer<PAIRS>(right)(right, start, deep, first + column, count, block + column * deep, rounded_up(count, LANES));
       }
       for (Index top = begin; top < end; top += BAND) {
         Index rows = smaller(BAND, end - top);
-        Ahead next = top + BAND < end ? Ahead::of(left, top + BAND, BAND, start, deep)
-                                      : Ahead::of(left, begin, BAND, start + depth, depth);
+        Ahead next = top + BAND < end ? Ahead::of(left, top + BAND, BAND, unit * start, unit * deep)
+                                      : Ahead::of(left, begin, BAND, unit * (start + depth), unit * depth);
         Ahead results = is_few ? Ahead{} : Ahead::of(out, top, rows, first, columns);
-        Strip band = band_of(left, top, rows, start, deep, block + BLOCK);
+        Strip band = band_of<PAIRS>(left, top, rows, start, deep, block + BLOCK);
         for (Index column = 0; column < columns; column += TILE) {
           Index count = smaller(TILE, columns - column);
           for (Index row = 0; row < rows; row += STRIP)
-            multiply_strip({band.data + row * band.row_stride, band.row_stride, band.step},
+            multiply_strip<PAIRS>({band.data + row * band.row_stride, band.row_stride, band.step},
                            block + column * deep, rounded_up(count, LANES), deep, count, sums + row * TILE,
                            TILE, false, results.rows > 0 ? results : next);
           deliver(sums, out, top, rows, first + column, count, adds || start);
@@ -137,14 +146,31 @@ static void multiply_blocks(const Tensor left, const Tensor right, const Tensor 
   });
 }
 
+template <bool PAIRS>
+void multiply_any(const Tensor& left, const Tensor& weight, const Tensor& out, bool adds) {
+  Index rows = left.size[0];
+  if (rows > FEW_ROWS || weight.stride[1] != 1 || (PAIRS && left.is_bf16))
+    return multiply_blocks<PAIRS>(left, weight.transposed(), out, adds, false);
+  if (rows <= HANDFUL && HANDFUL * rounded_up(left.size[1], LANES) <= ROOM)
+    return multiply_handful<PAIRS>(left, weight, out, adds);
+  // As the left factor, the weights are read once, in place.
+  multiply_blocks<PAIRS>(weight, left.transposed(), out.transposed(), adds, true);
+}
+
+INLINE bool can_be_paired(const Tensor& factor) {
+  return factor.is_bf16 && (factor.stride[1] != 1 || (factor.size[1] | factor.stride[0]) % 2 == 0);
+}
+
+// Contiguous rows already are pairs, and so can be taken for floats.
+INLINE Tensor paired(const Tensor& factor) {
+  if (factor.stride[1] != 1) return factor;
+  return {factor.data, false, {factor.size[0], factor.size[1] / 2}, {factor.stride[0] / 2, 1}};
+}
+
 // Write or add `left` x `weight` transposed. `out` is in fp32. No size is 0, and each matrix has a stride
 // of 1.
 KERNEL void multiply(const Tensor& left, const Tensor& weight, const Tensor& out, int adds) {
-  Index rows = left.size[0];
-  if (rows > FEW_ROWS || weight.stride[1] != 1)
-    return multiply_blocks(left, weight.transposed(), out, adds, false);
-  if (rows <= HANDFUL && HANDFUL * rounded_up(left.size[1], LANES) <= ROOM)
-    return multiply_handful(left, weight, out, adds);
-  // As the left factor, the weights are read once, in place.
-  multiply_blocks(weight, left.transposed(), out.transposed(), adds, true);
+  if (HAS_PAIRS && can_be_paired(left) && can_be_paired(weight))
+    return multiply_any<HAS_PAIRS>(paired(left), paired(weight), out, adds);
+  multiply_any<false>(left, weight, out, adds);
 }

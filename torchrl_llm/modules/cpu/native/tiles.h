@@ -31,7 +31,7 @@ struct Ahead {
   }
 };
 
-template <int VECTORS>
+template <int VECTORS, bool PAIRS>
 INLINE void multiply_tile(Strip left, const float* right, Index right_stride, Index depth, float* out,
                           Index out_stride, bool adds, Ahead& given) {
   Vector sums[STRIP][VECTORS] = {};
@@ -41,7 +41,7 @@ INLINE void multiply_tile(Strip left, const float* right, Index right_stride, In
     UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
     UNROLLED for (int row = 0; row < STRIP; row++) {
       Vector entry = all(left.data[row * left.row_stride]);
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] += entry * columns[v];
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] = add_product<PAIRS>(sums[row][v], entry, columns[v]);
     }
     left.data += left.step, right += right_stride;
   };
@@ -58,30 +58,31 @@ INLINE void multiply_tile(Strip left, const float* right, Index right_stride, In
 }
 
 // The common strides are made constants, which spares a fifth of the instructions.
-template <int VECTORS>
+template <int VECTORS, bool PAIRS>
 __attribute__((noinline)) void multiply_any_tile(Strip left, const float* right, Index right_stride,
                                                  Index depth, float* out, Index out_stride, bool adds,
                                                  Ahead& ahead) {
   constexpr Index PACKED = VECTORS * LANES;
   if (right_stride == PACKED && left.step == 1)
-    multiply_tile<VECTORS>({left.data, left.row_stride, 1}, right, PACKED, depth, out, out_stride, adds,
+    multiply_tile<VECTORS, PAIRS>({left.data, left.row_stride, 1}, right, PACKED, depth, out, out_stride, adds,
                            ahead);
   else if (right_stride == PACKED && left.row_stride == 1 && left.step == 16)
-    multiply_tile<VECTORS>({left.data, 1, 16}, right, PACKED, depth, out, out_stride, adds, ahead);
+    multiply_tile<VECTORS, PAIRS>({left.data, 1, 16}, right, PACKED, depth, out, out_stride, adds, ahead);
   else
-    multiply_tile<VECTORS>(left, right, right_stride, depth, out, out_stride, adds, ahead);
+    multiply_tile<VECTORS, PAIRS>(left, right, right_stride, depth, out, out_stride, adds, ahead);
 }
 
 // Write or add `[STRIP, depth]` x `[depth, columns]` to `out`. `columns` is rounded up to whole vectors.
+template <bool PAIRS = false>
 INLINE void multiply_strip(Strip left, const float* right, Index right_stride, Index depth, Index columns,
                            float* out, Index out_stride, bool adds, Ahead& ahead) {
   for (Index vectors; columns > 0;
        columns -= vectors * LANES, right += vectors * LANES, out += vectors * LANES) {
     // Two tiles of two vectors are faster than one of three and one of one.
     vectors = parts_of(columns, LANES) == 4 ? 2 : smaller(TILE_VECTORS, parts_of(columns, LANES));
-    auto multiply = vectors == 3   ? multiply_any_tile<3>
-                    : vectors == 2 ? multiply_any_tile<2>
-                                   : multiply_any_tile<1>;
+    auto multiply = vectors == 3   ? multiply_any_tile<3, PAIRS>
+                    : vectors == 2 ? multiply_any_tile<2, PAIRS>
+                                   : multiply_any_tile<1, PAIRS>;
     multiply(left, right, right_stride, depth, out, out_stride, adds, ahead);
   }
 }
@@ -114,4 +115,17 @@ static void pack(const Tensor matrix, Index top, Index rows, Index first, Index 
       for (int lane = 0; lane < smaller<Index>(LANES, rows - row); lane++)
         store(to + (row + lane) * stride + column, square[lane]);
     }
+}
+
+// The same for a matrix in bf16 whose rows are contiguous, with each two rows paired. `top` and `rows` count pairs.
+static void pack_pairs(const Tensor matrix, Index top, Index rows, Index first, Index columns, float* to,
+                       Index stride) {
+  for (Index row = 0; row < rows; row++) {
+    Index even = 2 * (top + row);
+    for (Index column = 0; column < columns; column += LANES) {
+      Index entry = matrix.at(even, first + column), left = columns - column;
+      Bits odd = even + 1 < matrix.size[0] ? (Bits)matrix.read(entry + matrix.at(1), left) : Bits{};
+      store(to + row * stride + column, (Vector)((Bits)matrix.read(entry, left) >> 16 | odd));
+    }
+  }
 }

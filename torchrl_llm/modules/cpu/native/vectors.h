@@ -1,7 +1,7 @@
 // What all kernels share: tensors as Python describes them, vectors of floats, and torch's threads.
 //
 // Vectors are the compiler's own, so one source serves AVX-512, AVX2, SSE and NEON. A tensor may be in bf16,
-// but all arithmetic is in fp32.
+// but all sums are in fp32.
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -51,7 +51,8 @@ INLINE void swap(Index& a, Index& b) {
   a = b, b = first;
 }
 
-INLINE Vector all(float value) { return value - Vector{}; }
+#define SAME(lane) value
+INLINE Vector all(float value) { return Vector{EACH_LANE(SAME)}; }
 
 INLINE Vector load(const float* from) {
   Vector values;
@@ -60,6 +61,24 @@ INLINE Vector load(const float* from) {
 }
 
 INLINE void store(float* to, Vector values) { memcpy(to, &values, sizeof values); }
+
+// Some CPUs multiply bf16 numbers two to a lane, at twice the rate. Such a pair is moved around as one float.
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+constexpr bool HAS_PAIRS = true;
+INLINE Vector add_pairs(Vector sums, Vector a, Vector b) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool HAS_PAIRS = false;
+Vector add_pairs(Vector sums, Vector a, Vector b);
+#endif
+
+template <bool PAIRS>
+INLINE Vector add_product(Vector sums, Vector a, Vector b) {
+  if constexpr (PAIRS) return add_pairs(sums, a, b);
+  return sums + a * b;
+}
 
 // To the nearest bf16 number, with ties to even.
 INLINE Vector rounded_to_bf16(Vector values) {
