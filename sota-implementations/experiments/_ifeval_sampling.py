@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from torchrl_llm import TransformersPolicy, use_mixed_precision
 
-_ROWS = 128
+_ROWS = 96
 
 
 class Job(NamedTuple):

@@ -5,7 +5,9 @@
 #pragma once
 #include "tiles.h"
 
-constexpr Index PAGE = 64, MOST_ROWS = 8;
+// From `TOGETHER` queries on a page, a matrix product pays for packing it.
+constexpr Index PAGE = 64, MOST_ROWS = 8, TOGETHER = 8;
+static_assert(STRIP <= TOGETHER);
 
 // A page of one row: its place in the pool, its first position, and the position at which the row leaves it.
 struct Span {
@@ -20,36 +22,55 @@ struct Visit {
   }
 };
 
-// Fetch so many floats' worth of memory, and go on past it.
-INLINE void fetch(const char*& ahead, int floats) {
-  if (ahead)
-    UNROLLED for (int line = 0; line < floats / 16; line++) __builtin_prefetch(ahead, 0, 2), ahead += 64;
-}
+// Memory to fetch while `readers` queries go over a page. Each fetches its share, so that memory is never
+// idle.
+struct Stream {
+  const char* next;
+  Index readers;
 
-INLINE void score_alone(const float* query, const float* keys, Index width, Visit visit, float* scores,
-                        const char* ahead) {
+  INLINE void fetch(Index share) {
+    for (Index done = 0; done < share; done += 64) __builtin_prefetch(next + done, 0, 2);
+    next += share;
+  }
+};
+
+template <bool IS_BF16>
+INLINE void score_alone(const float* query, const Tensor& page, Visit visit, float* scores, Stream& ahead) {
+  const Tensor keys{page.data, IS_BF16};
+  const Index width = page.stride[0], share = parts_of(LANES * LANES * (IS_BF16 ? 2 : 4), ahead.readers);
   for (Index key = visit.first / LANES * LANES; key < visit.end; key += LANES) {
     Vector products[LANES] = {};
     for (Index at = 0; at < width; at += LANES) {
       Vector own = load(query + at);
       UNROLLED for (int lane = 0; lane < LANES; lane++) products[lane] +=
-          own * load(keys + (key + lane) * width + at);
-      fetch(ahead, LANES * LANES);
+          own * keys.read((key + lane) * width + at);
+      ahead.fetch(share);
     }
     store(scores + key, sums_of(products));
   }
 }
 
-template <int VECTORS>
-INLINE void weigh_alone(const float* weights, const float* values, Index width, Visit visit, float* sums,
-                        const char*& ahead) {
+template <bool IS_BF16, int VECTORS>
+INLINE void weigh_columns(const float* weights, const Tensor& page, Index first, Visit visit, float* sums,
+                          Stream& given) {
+  const Tensor values{page.address(first), IS_BF16};
+  const Index width = page.stride[0], share = parts_of(VECTORS * LANES * (IS_BF16 ? 2 : 4), given.readers);
   Vector own[VECTORS] = {};
+  Stream ahead = given;
   for (Index key = visit.first; key < visit.end; key++) {
-    UNROLLED for (int v = 0; v < VECTORS; v++) own[v] +=
-        weights[key] * load(values + key * width + v * LANES);
-    fetch(ahead, VECTORS * LANES);
+    UNROLLED for (int v = 0; v < VECTORS; v++) own[v] += weights[key] * values.read(key * width + v * LANES);
+    ahead.fetch(share);
   }
-  UNROLLED for (int v = 0; v < VECTORS; v++) store(sums + v * LANES, own[v]);
+  given = ahead;
+  UNROLLED for (int v = 0; v < VECTORS; v++) store(sums + first + v * LANES, own[v]);
+}
+
+template <bool IS_BF16>
+INLINE void weigh_alone(const float* weights, const Tensor& page, Visit visit, float* sums, Stream& ahead) {
+  Index at = 0;
+  for (; at + 4 * LANES <= page.stride[0]; at += 4 * LANES)
+    weigh_columns<IS_BF16, 4>(weights, page, at, visit, sums, ahead);
+  for (; at < page.stride[0]; at += LANES) weigh_columns<IS_BF16, 1>(weights, page, at, visit, sums, ahead);
 }
 
 // The softmax of some queries so far. Each has its highest score, its sum of weights, and its weighted
@@ -71,58 +92,75 @@ class Queries {
   void attend(Index begin, Index end, Visit visit, Index next) {
     const char *of_values = values.address(values.at(visit.place, head, visit.first)),
                *of_keys = keys.address(keys.at(next, head));
-    bool is_shared = end - begin >= 8;
-    if (is_shared) pack(page(keys, visit).transposed(), 0, keys.size[3], 0, visit.end, key_copy, PAGE);
-    const float* own_keys = is_shared ? key_copy : as_floats(keys, visit, width, key_copy);
-    const float* own_values = nullptr;
-    Ahead ahead{of_values, is_shared, 0, values.address(values.at(0, 0, PAGE)) - values.data};
-    Ahead later{of_keys, is_shared, 0, keys.address(keys.at(0, 0, PAGE)) - keys.data};
-    for (Index query = begin; query < end; query += STRIP) {
-      Index size = smaller(STRIP, end - query);
-      const float* given = vectors + query * width;
-      if (is_shared)
-        multiply_strip({given, width, 1}, own_keys, PAGE, keys.size[3], visit.end, scores, PAGE, false,
-                       ahead);
-      for (Index own = 0; own < size; own++) {
-        if (!is_shared)
-          score_alone(given + own * width, own_keys, width, visit, scores + own * PAGE, of_values);
-        of_values = nullptr, fadings[own] = to_weights(query + own, scores + own * PAGE, visit);
-      }
-      if (!own_values) own_values = as_floats(values, visit, value_width, value_copy);
-      if (is_shared)
-        multiply_strip({scores + visit.first, PAGE, 1}, own_values + visit.first * value_width, value_width,
-                       visit.end - visit.first, value_width, weighted, value_width, false, later);
-      for (Index own = 0; own < size; own++) {
-        float *from = weighted + own * value_width, *to = sums + (query + own) * value_width;
-        Index at = is_shared ? value_width : 0;
-        for (; at + 4 * LANES <= value_width; at += 4 * LANES)
-          weigh_alone<4>(scores + own * PAGE, own_values + at, value_width, visit, from + at, of_keys);
-        for (; at < value_width; at += LANES)
-          weigh_alone<1>(scores + own * PAGE, own_values + at, value_width, visit, from + at, of_keys);
-        for (at = 0, of_keys = nullptr; at < value_width; at += LANES)
-          store(to + at, load(to + at) * fadings[own] + load(from + at));
-      }
-    }
+    if (end - begin < TOGETHER)
+      attend_alone(begin, end, visit, {of_values, end - begin}, {of_keys, end - begin});
+    else
+      attend_together(begin, end, visit,
+                      {of_values, 1, 0, values.address(values.at(0, 0, PAGE)) - values.data},
+                      {of_keys, 1, 0, keys.address(keys.at(0, 0, PAGE)) - keys.data});
   }
 
   const Tensor keys, values;
   const Index head, width, value_width, count;
   float *key_copy = room(), *value_copy = key_copy + PAGE * width, *scores = value_copy + PAGE * value_width;
-  float *weighted = scores + STRIP * PAGE, *vectors = weighted + STRIP * value_width,
+  float *weighted = scores + TOGETHER * PAGE, *vectors = weighted + STRIP * value_width,
         *sums = vectors + count * width;
-  float *totals = sums + count * value_width, *tops = totals + count, fadings[STRIP];
+  float *totals = sums + count * value_width, *tops = totals + count, fadings[TOGETHER];
 
  private:
   Tensor page(const Tensor& pool, Visit visit) const {
     return {pool.address(pool.at(visit.place, head)), pool.is_bf16, {}, {pool.stride[2], 1}};
   }
 
-  // `[PAGE, stride]` floats, of which the visited rows are right.
-  const float* as_floats(const Tensor& pool, Visit visit, Index stride, float* copy) const {
-    if (!pool.is_bf16 && pool.size[3] == stride) return page(pool, visit).floats();
+  void attend_alone(Index begin, Index end, Visit visit, Stream ahead, Stream later) {
+    Tensor own_keys = in_vectors(keys, visit, key_copy, keys.is_bf16);
+    for (Index own = 0; own < end - begin; own++) {
+      const float* given = vectors + (begin + own) * width;
+      if (own_keys.is_bf16)
+        score_alone<true>(given, own_keys, visit, scores + own * PAGE, ahead);
+      else
+        score_alone<false>(given, own_keys, visit, scores + own * PAGE, ahead);
+      fadings[own] = to_weights(begin + own, scores + own * PAGE, visit);
+    }
+    Tensor own_values = in_vectors(values, visit, value_copy, values.is_bf16);
+    for (Index own = 0; own < end - begin; own++) {
+      if (own_values.is_bf16)
+        weigh_alone<true>(scores + own * PAGE, own_values, visit, weighted, later);
+      else
+        weigh_alone<false>(scores + own * PAGE, own_values, visit, weighted, later);
+      add(begin + own, weighted, fadings[own]);
+    }
+  }
+
+  void attend_together(Index begin, Index end, Visit visit, Ahead ahead, Ahead later) {
+    pack(page(keys, visit).transposed(), 0, keys.size[3], 0, visit.end, key_copy, PAGE);
+    const float* own_values = nullptr;
+    for (Index query = begin; query < end; query += STRIP) {
+      Index size = smaller(STRIP, end - query);
+      multiply_strip({vectors + query * width, width, 1}, key_copy, PAGE, keys.size[3], visit.end, scores,
+                     PAGE, false, ahead);
+      for (Index own = 0; own < size; own++)
+        fadings[own] = to_weights(query + own, scores + own * PAGE, visit);
+      if (!own_values) own_values = in_vectors(values, visit, value_copy, false).floats();
+      multiply_strip({scores + visit.first, PAGE, 1}, own_values + visit.first * value_width, value_width,
+                     visit.end - visit.first, value_width, weighted, value_width, false, later);
+      for (Index own = 0; own < size; own++) add(query + own, weighted + own * value_width, fadings[own]);
+    }
+  }
+
+  void add(Index query, const float* from, float fading) {
+    float* to = sums + query * value_width;
+    for (Index at = 0; at < value_width; at += LANES)
+      store(to + at, load(to + at) * fading + load(from + at));
+  }
+
+  // A page whose rows are whole vectors, of which the visited ones are right. It is in place if it can be.
+  Tensor in_vectors(const Tensor& pool, Visit visit, float* copy, bool may_be_bf16) const {
+    Index stride = rounded_up(pool.size[3], LANES);
+    if (pool.size[3] == stride && pool.is_bf16 == may_be_bf16) return page(pool, visit);
     pack(page(pool, visit), visit.first, visit.end - visit.first, 0, pool.size[3],
          copy + visit.first * stride, stride);
-    return copy;
+    return {(char*)copy, false, {}, {stride, 1}};
   }
 
   // Turn a query's scores into weights. Returns by how much its earlier ones fade.

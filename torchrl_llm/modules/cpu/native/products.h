@@ -18,7 +18,8 @@ INLINE void dot_tile(const Tensor& given, const float* states, Index stride, Ahe
     UNROLLED for (int row = 0; row < STREAMS; row++) own[row] = weights.read(row * apart + at, left);
     UNROLLED for (int state = 0; state < STATES; state++) {
       Vector entries = load(states + state * stride + at);
-      UNROLLED for (int row = 0; row < STREAMS; row++) sums[state * STREAMS + row] = add_product<PAIRS>(sums[state * STREAMS + row], own[row], entries);
+      UNROLLED for (int row = 0; row < STREAMS; row++) sums[state * STREAMS + row] =
+          add_product<PAIRS>(sums[state * STREAMS + row], own[row], entries);
     }
   };
   if (depth % LANES) step(depth / LANES * LANES, depth % LANES);
@@ -90,7 +91,8 @@ static void deliver(float* sums, Tensor out, Index top, Index rows, Index first,
     }
 }
 
-// With `PAIRS`, a factor that is still in bf16 is paired as it is packed, and `start` and `depth` count pairs.
+// With `PAIRS`, a factor that is still in bf16 is paired as it is packed, and `start` and `depth` count
+// pairs.
 template <bool PAIRS>
 INLINE auto packer(const Tensor& factor) {
   return PAIRS && factor.is_bf16 ? pack_pairs : pack;
@@ -109,7 +111,8 @@ INLINE Strip band_of(const Tensor& left, Index top, Index rows, Index start, Ind
 
 template <bool PAIRS>
 void multiply_blocks(const Tensor left, const Tensor right, const Tensor out, bool adds, bool is_few) {
-  Index height = out.size[0], width = out.size[1], unit = 1 + (PAIRS && left.is_bf16), inner = parts_of(left.size[1], unit);
+  Index height = out.size[0], width = out.size[1], unit = 1 + (PAIRS && left.is_bf16),
+        inner = parts_of(left.size[1], unit);
   Index depth = even_part(inner, is_few ? smaller(MOST_DEPTH, BLOCK / rounded_up(width, TILE)) : DEPTH, 16);
   Index wide = even_part(width, BLOCK / depth, TILE), across = parts_of(width, wide),
         down = is_few ? 2 * threads() : 1;
@@ -125,7 +128,8 @@ void multiply_blocks(const Tensor left, const Tensor right, const Tensor out, bo
       Index deep = smaller(depth, inner - start);
       for (Index column = 0; column < columns; column += TILE) {
         Index count = smaller(TILE, columns - column);
-        packer<PAIRS>(right)(right, start, deep, first + column, count, block + column * deep, rounded_up(count, LANES));
+        packer<PAIRS>(right)(right, start, deep, first + column, count, block + column * deep,
+                             rounded_up(count, LANES));
       }
       for (Index top = begin; top < end; top += BAND) {
         Index rows = smaller(BAND, end - top);
@@ -137,8 +141,8 @@ void multiply_blocks(const Tensor left, const Tensor right, const Tensor out, bo
           Index count = smaller(TILE, columns - column);
           for (Index row = 0; row < rows; row += STRIP)
             multiply_strip<PAIRS>({band.data + row * band.row_stride, band.row_stride, band.step},
-                           block + column * deep, rounded_up(count, LANES), deep, count, sums + row * TILE,
-                           TILE, false, results.rows > 0 ? results : next);
+                                  block + column * deep, rounded_up(count, LANES), deep, count,
+                                  sums + row * TILE, TILE, false, results.rows > 0 ? results : next);
           deliver(sums, out, top, rows, first + column, count, adds || start);
         }
       }

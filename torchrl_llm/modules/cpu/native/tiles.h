@@ -41,7 +41,8 @@ INLINE void multiply_tile(Strip left, const float* right, Index right_stride, In
     UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = load(right + v * LANES);
     UNROLLED for (int row = 0; row < STRIP; row++) {
       Vector entry = all(left.data[row * left.row_stride]);
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] = add_product<PAIRS>(sums[row][v], entry, columns[v]);
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[row][v] =
+          add_product<PAIRS>(sums[row][v], entry, columns[v]);
     }
     left.data += left.step, right += right_stride;
   };
@@ -64,8 +65,8 @@ __attribute__((noinline)) void multiply_any_tile(Strip left, const float* right,
                                                  Ahead& ahead) {
   constexpr Index PACKED = VECTORS * LANES;
   if (right_stride == PACKED && left.step == 1)
-    multiply_tile<VECTORS, PAIRS>({left.data, left.row_stride, 1}, right, PACKED, depth, out, out_stride, adds,
-                           ahead);
+    multiply_tile<VECTORS, PAIRS>({left.data, left.row_stride, 1}, right, PACKED, depth, out, out_stride,
+                                  adds, ahead);
   else if (right_stride == PACKED && left.row_stride == 1 && left.step == 16)
     multiply_tile<VECTORS, PAIRS>({left.data, 1, 16}, right, PACKED, depth, out, out_stride, adds, ahead);
   else
@@ -117,7 +118,8 @@ static void pack(const Tensor matrix, Index top, Index rows, Index first, Index 
     }
 }
 
-// The same for a matrix in bf16 whose rows are contiguous, with each two rows paired. `top` and `rows` count pairs.
+// The same for a matrix in bf16 whose rows are contiguous, with each two rows paired. `top` and `rows` count
+// pairs.
 static void pack_pairs(const Tensor matrix, Index top, Index rows, Index first, Index columns, float* to,
                        Index stride) {
   for (Index row = 0; row < rows; row++) {

@@ -11,6 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 #define LANES 16
 #define EACH_LANE(F) \
   F(0), F(1), F(2), F(3), F(4), F(5), F(6), F(7), F(8), F(9), F(10), F(11), F(12), F(13), F(14), F(15)
@@ -64,7 +65,6 @@ INLINE void store(float* to, Vector values) { memcpy(to, &values, sizeof values)
 
 // Some CPUs multiply bf16 numbers two to a lane, at twice the rate. Such a pair is moved around as one float.
 #if defined(__AVX512BF16__)
-#include <immintrin.h>
 constexpr bool HAS_PAIRS = true;
 INLINE Vector add_pairs(Vector sums, Vector a, Vector b) {
   return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
@@ -157,7 +157,11 @@ struct Tensor {
     if (!is_bf16) return load(floats() + entry);
     Halves halves;
     memcpy(&halves, address(entry), sizeof halves);
+#if LANES == 16  // GCC would make four instructions of this one.
+    return (Vector)((Bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#else
     return (Vector)(__builtin_convertvector(halves, Bits) << 16);
+#endif
   }
 
   INLINE void write(Index entry, Vector values, Index left = LANES) const {
