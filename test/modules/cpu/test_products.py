@@ -1,14 +1,17 @@
 """Each route to a matrix product, against float64."""
 
+import itertools
+
 import pytest
 import torch
-from helpers import assert_sampler_is_exact, assert_scorer_is_exact, row, stack, tiny_model
+from helpers import assert_sampler_is_exact, assert_scorer_is_exact, relative_error, row, stack, tiny_model
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from torchrl_llm import TransformersPolicy, use_cpu_kernels
+from torchrl_llm import TransformersPolicy, use_cpu_kernels, use_mixed_precision
 from torchrl_llm.modules.cpu.names import ROUTES
 from torchrl_llm.modules.cpu.products import product, product_into, route_works
+from torchrl_llm.modules.model.head import Head, LogitMap
 
 SIZES = st.sampled_from([1, 2, 5, 16, 20, 21, 33, 48, 96, 97, 130, 400])
 
@@ -16,8 +19,9 @@ SIZES = st.sampled_from([1, 2, 5, 16, 20, 21, 33, 48, 96, 97, 130, 400])
 def laid_out(rows, columns, dtype, layout, around):
     if layout == "transposed":
         return laid_out(columns, rows, dtype, "slice", around).T
-    whole = torch.full((rows + 2, 2 * columns + 3), around, dtype=dtype)
-    part = whole[1:-1, 1 : columns + 1] if layout == "slice" else whole[1:-1, 1 : 2 * columns + 1 : 2]
+    # Rows of bf16 are multiplied in pairs only if they lie an even number of entries apart.
+    whole = torch.full((rows + 2, 2 * columns + 3 + (layout == "even")), around, dtype=dtype)
+    part = whole[1:-1, 1 : 2 * columns + 1 : 2] if layout == "every other" else whole[1:-1, 1 : columns + 1]
     return part.copy_(torch.randn(rows, columns))
 
 
@@ -36,6 +40,7 @@ def check_product(route, rows, depth, columns, dtype, layouts, threads=1):
     torch.testing.assert_close(result.double(), right + bias, atol=tolerance, rtol=0)
     guarded = torch.ones(rows + 2, columns)
     product_into(route, left, weight, guarded[1:-1], adds=True)
+    tolerance = depth**0.5 * 5e-6 if route == "native" else tolerance
     torch.testing.assert_close(guarded[1:-1].double(), right + 1, atol=tolerance, rtol=0)
     assert (guarded[[0, -1]] == 1).all()
 
@@ -47,7 +52,7 @@ def check_product(route, rows, depth, columns, dtype, layouts, threads=1):
     SIZES,
     SIZES,
     st.sampled_from([torch.float32, torch.bfloat16]),
-    st.tuples(*[st.sampled_from(["slice", "slice", "transposed", "every other"])] * 2),
+    st.tuples(*[st.sampled_from(["slice", "even", "transposed", "every other"])] * 2),
     st.sampled_from([1, 1, 1, 3]),
 )
 @example("native", 3, 20001, 7, torch.float32, ("slice", "slice"), 1)
@@ -57,6 +62,31 @@ def check_product(route, rows, depth, columns, dtype, layouts, threads=1):
 def test_each_route_equals_the_product_in_float64(route, rows, depth, columns, dtype, layouts, threads):
     if route_works(route, dtype):
         check_product(route, rows, depth, columns, dtype, layouts, threads)
+
+
+@pytest.mark.parametrize("layouts", list(itertools.product(["even", "transposed"], repeat=2)))
+@pytest.mark.parametrize("shape", [(3, 70, 19), (33, 4200, 50), (130, 802, 97), (21, 1, 5), (130, 801, 97)])
+def test_bf16_in_pairs_is_summed_in_fp32(shape, layouts):
+    check_product("native", *shape, torch.bfloat16, layouts, threads=2)
+
+
+@pytest.mark.parametrize("kernels", ["native", "native/layers:torch", "native/bf16_decode:torch"])
+def test_the_head_takes_bf16_factors_only_where_our_kernel_decodes_in_bf16(model, kernels):
+    head = Head(use_mixed_precision(use_cpu_kernels(model, kernels)), LogitMap())
+    states, targets = torch.randn(131, 32, requires_grad=True), torch.randint(260, (131,))
+    given = states, model.lm_head.weight
+    factors = [
+        (one if "bf16_decode" in kernels else one.bfloat16()).detach().double().requires_grad_()
+        for one in given
+    ]
+    logits = factors[0] @ factors[1].T
+    right = logits.log_softmax(-1)[range(131), targets]
+    with torch.no_grad():
+        torch.testing.assert_close(head.logits(states).double(), logits, atol=1e-5, rtol=0)
+    scored, _ = head.score(states, targets, torch.ones(131), entropy=False)
+    torch.testing.assert_close(scored.double(), right, atol=1e-5, rtol=0)
+    gradients = torch.autograd.grad(scored.sum(), given), torch.autograd.grad(right.sum(), factors)
+    assert all(relative_error(ours.double(), theirs) < 5e-3 for ours, theirs in zip(*gradients, strict=True))
 
 
 def test_our_own_route_works_and_refuses_shapes_that_do_not_fit():

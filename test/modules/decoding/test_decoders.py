@@ -12,7 +12,7 @@ from torchrl_llm.modules.attention.tree import DistinctTokens
 from torchrl_llm.modules.capabilities import find_capabilities
 from torchrl_llm.modules.decoding import paged, pages, pool, prefill, steps
 from torchrl_llm.modules.decoding.decoder import Row
-from torchrl_llm.modules.decoding.plain import cache_in
+from torchrl_llm.modules.decoding.plain import CacheDecoder, cache_in
 from torchrl_llm.modules.decoding.recurrent import RecurrentDecoder, RestartingDecoder
 from torchrl_llm.modules.model.head import Head
 from torchrl_llm.modules.model.patching import patched
@@ -102,6 +102,18 @@ def test_a_model_that_cannot_go_on_from_a_state_is_found_out_in_bf16_too(is_mixe
         continued = model(tokens[:, 4:], **dict([cache_in(model(tokens[:, :4], use_cache=True))])).logits
         goes_on = torch.allclose(continued, model(tokens).logits[:, 4:], atol=1e-3)
     assert type(decoder) is (RecurrentDecoder if goes_on else RestartingDecoder)
+
+
+@pytest.mark.parametrize("error", [0.0, 0.01])
+def test_the_probe_ignores_a_shift_of_all_logits_and_warns_of_any_other_error(
+    model, error, monkeypatch, caplog
+):
+    advance = paged.PagedDecoder.advance
+    monkeypatch.setattr(
+        paged.PagedDecoder, "advance", lambda *arguments: advance(*arguments) * (1 + error) + 0.5
+    )
+    assert find_capabilities(model).decoder is (CacheDecoder if error else paged.PagedDecoder)
+    assert ("each prompt in a batch of its own" in caplog.text) == bool(error)
 
 
 def test_distinct_tokens_are_the_distinct_prefixes():

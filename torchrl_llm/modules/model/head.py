@@ -1,8 +1,8 @@
 """The output head, with its logits in fp32: all of them for sampling, and in chunks for scoring (scores.py).
 
 Logits are in fp32 because rounding them to bf16 would show in the importance ratio. So are the product's
-factors, except under bf16 where a kernel multiplies bf16 factors into an fp32 result: CUDA's does, and so does
-our own for CPUs. Sampling and scoring round the factors in the same way.
+factors, except under bf16 where a kernel multiplies bf16 factors into an fp32 result, as CUDA's and our own
+for CPUs do. Sampling and scoring round the factors in the same way.
 """
 
 import functools
@@ -81,7 +81,9 @@ class Head:
             if choice := self._choice_for(states):
                 if states.dtype == torch.float32:
                     return self._map.apply_(product(choice.fp32.for_rows(len(states)), states, weight, bias))
-                logits = product_into("native", states, weight, empty((len(states), len(weight)), torch.float32))
+                logits = product_into(
+                    "native", states, weight, empty((len(states), len(weight)), torch.float32)
+                )
             elif states.dtype == torch.bfloat16:
                 logits = torch.mm(states, weight.T, out_dtype=torch.float32)
             else:

@@ -91,7 +91,8 @@ class Work:
         # In place there is one buffer instead of two, so it can be twice as large.
         plain, size = (
             len(states) - len(sets or ()),
-            _chunk_tokens(vocabulary, states.dtype if choice is None else torch.float32) * (1 + self.in_place),
+            _chunk_tokens(vocabulary, states.dtype if choice is None else torch.float32)
+            * (1 + self.in_place),
         )
         # With a soft cap, the backward pass needs the logits themselves, so keeping log-probs is no use.
         room = _KEPT_LOGITS // vocabulary if torch.is_grad_enabled() and logit_map.cap is None else 0
