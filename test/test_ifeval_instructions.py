@@ -156,7 +156,7 @@ def test_what_a_response_copies_does_not_help_it_find_its_prompt(scores, model_f
 
 
 def test_the_stages_run_and_resume_on_a_tiny_model(examples, model_folder, tokenizer, tmp_path, monkeypatch):
-    script, sampling = map(importlib.import_module, ("ifeval_instructions", "_ifeval_sampling"))
+    script, sampling = map(importlib.import_module, ("ifeval_instructions", "_responses"))
     columns = {"instruction_id_list": [NO_COMMA], "kwargs": [{}]}
     prompts = [{"key": key, "prompt": f"Count to {key}.", **columns} for key in (7, 8, 9)]
     write_lines(tmp_path / "prompts.jsonl", prompts)

@@ -4,7 +4,9 @@ import argparse
 import json
 import os
 import re
+import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import threading
@@ -15,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from _figures import Panel, Run, draw, print_table
+from _responses import digest
 
 from torchrl_llm.trainers import read_metrics
 
-_TUNING_SEED = 0
 _KEPT = re.compile(
     r"step|seconds|reward|accuracy|sampled_tokens|response_length|policy_age|clip_fraction|entropy|refills"
     r"|log_prob_gap|turns|unscored_share|kl_to_teacher|loss_sft"
@@ -31,7 +33,8 @@ class Experiment:
     """Settings are written as for `torchrl-llm train`.
 
     Attributes:
-        rates: an arm that sets no learning rate tries all of these on a seed of its own, and keeps its best.
+        rates: an arm that sets no learning rate tries all of these on the `tuning_seeds`, and keeps its best.
+        warm_start: a command of `torchrl-llm`, whose model all runs begin with.
         evaluations: further ones of each trained model, by name.
         supervised: the arms that run `torchrl-llm sample` with their `sample` keys, and then `sft`.
         write_data: puts the files that the settings name into a folder.
@@ -43,6 +46,8 @@ class Experiment:
     panels: Sequence[Panel]
     seeds: Sequence[int] = (1, 2, 3)
     rates: Sequence[float] = ()
+    tuning_seeds: Sequence[int] = (0,)
+    warm_start: str = ""
     evaluations: Mapping[str, str] = field(default_factory=dict)
     supervised: Sequence[str] = ()
     write_data: Callable[[Path], None] | None = None
@@ -57,7 +62,7 @@ class _Runner:
         self._folder = (options.runs / experiment.name).resolve()
         self._file = options.results / f"{experiment.name}.json"
         self._stored: dict[str, Run] = json.loads(self._file.read_text()) if self._file.exists() else {}
-        self._lock, self._sampling = threading.Lock(), threading.Lock()
+        self._lock, self._preparing = threading.Lock(), threading.Lock()
         self._folder.mkdir(parents=True, exist_ok=True)
         options.results.mkdir(parents=True, exist_ok=True)
         if experiment.write_data is not None:
@@ -70,16 +75,21 @@ class _Runner:
 
     def _run(self, arm: str, seed: int, more: str) -> Run:
         experiment = self._experiment
-        settings = [*f"{experiment.settings} {experiment.arms[arm]}".split(), *self._options.changes]
+        settings = [*shlex.split(f"{experiment.settings} {experiment.arms[arm]}"), *self._options.changes]
         settings += [*more.split(), f"seed={seed}"]
         key = " ".join(re.sub(r"=/.*/", "=", setting) for setting in settings)
         if key not in self._stored:
             name = re.sub(r"[^\w.=]+", "-", f"{arm} seed={seed} {more}".strip())
             result = {"arm": arm, "seed": seed, "jobs": self._options.jobs}
+            if experiment.warm_start:
+                settings = [one for one in settings if not one.startswith("model.name=")]
+                settings.append(f"model.name={self._warm_model()}")
             command = "sft" if arm in experiment.supervised else "train"
             if command == "sft":
                 settings, result["before"] = self._sample(re.sub(r"\W+", "-", f"{arm} {seed}"), settings)
-            result |= self._train(command, self._folder / name, settings, is_tuning=seed == _TUNING_SEED)
+            result |= self._train(
+                command, self._folder / name, settings, is_tuning=seed in experiment.tuning_seeds
+            )
             with self._lock:
                 self._stored[key] = result
                 lines = [f"{json.dumps(key)}: {json.dumps(run)}" for key, run in self._stored.items()]
@@ -87,10 +97,19 @@ class _Runner:
                 draft.replace(self._file)
         return self._stored[key]
 
+    def _warm_model(self) -> Path:
+        own = [one for one in self._options.changes if one.startswith("model.")]
+        arguments = [*shlex.split(self._experiment.warm_start), *own]
+        folder = self._folder / f"warm-{digest(arguments)}"
+        with self._preparing:
+            if not (folder / "model").exists():
+                self._command(*arguments, "eval.every=0", f"run.dir={folder}", "run.resume=true")
+        return folder / "model"
+
     def _sample(self, name: str, settings: list[str]) -> tuple[list[str], dict[str, float]]:
         """The settings for `sft`, and what its data has cost. Runs that differ in the rate share a file."""
         file, own = self._folder / f"{name}.jsonl", [one for one in settings if not one.startswith("sft.")]
-        with self._sampling:
+        with self._preparing:
             self._command("sample", *own, f"sample.output={file}", "sample.resume=true")
         counts = json.loads(file.with_suffix(".jsonl.progress").read_text())["counts"]
         rest = [one for one in settings if not one.startswith("sample.")]
@@ -101,7 +120,9 @@ class _Runner:
         shutil.rmtree(folder, ignore_errors=True)
         self._command(command, *settings, "checkpoint.every=0", f"run.dir={folder}")
         evaluations = {
-            name: json.loads(self._command("eval", str(folder), *changes.split(), "eval.samples=0", "--json"))
+            name: json.loads(
+                self._command("eval", str(folder), *shlex.split(changes), "eval.samples=0", "--json")
+            )
             for name, changes in ({} if is_tuning else self._experiment.evaluations).items()
         }
         shutil.rmtree(folder / "model")
@@ -135,11 +156,15 @@ def _best_rates(runner: _Runner, experiment: Experiment) -> dict[str, str]:
     tuned = [arm for arm, settings in experiment.arms.items() if experiment.rate_key(arm) not in settings]
     pairs = [(arm, f"{experiment.rate_key(arm)}={rate:g}") for rate in experiment.rates for arm in tuned]
     validation = "eval.every=null data.eval=null"
-    runs = runner.run_all([(arm, _TUNING_SEED, f"{rate} {validation}") for arm, rate in pairs])
+    seeds = experiment.tuning_seeds
+    runs = iter(
+        runner.run_all([(arm, seed, f"{rate} {validation}") for arm, rate in pairs for seed in seeds])
+    )
     scores = {}
-    for (arm, rate), run in zip(pairs, runs, strict=True):
-        scores[arm, rate] = run["lines"][-1]["eval/accuracy"]
-        print(f"Tuning {arm}, {rate}: {scores[arm, rate]:.1%}")
+    for arm, rate in pairs:
+        own = [next(runs)["lines"][-1]["eval/accuracy"] for _ in seeds]
+        scores[arm, rate] = statistics.fmean(own)
+        print(f"Tuning {arm}, {rate}: {', '.join(f'{one:.1%}' for one in own)}")
     return dict(sorted(scores, key=scores.__getitem__))
 
 
@@ -153,8 +178,8 @@ def main(experiment: Experiment, description: str | None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=experiment.seeds)
     parser.add_argument("--jobs", type=int, default=1, help="runs at once; timed ones always run alone")
     options = parser.parse_intermixed_args()
-    if _TUNING_SEED in options.seeds:
-        parser.error(f"seed {_TUNING_SEED} is kept for tuning")
+    if kept := set(options.seeds) & set(experiment.tuning_seeds):
+        parser.error(f"seed {min(kept)} is kept for tuning")
 
     runner = _Runner(experiment, options)
     try:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from _ifeval_sampling import Job
+from _responses import Job
 
 from torchrl_llm.tasks.ifeval.counting import count_sentences, count_words
 from torchrl_llm.tasks.instructions import guard

@@ -14,7 +14,7 @@ from typing import Any
 import _ifeval_scores as scores
 import torch
 from _ifeval_examples import Answer, count_kinds, make_examples, read_answer, teacher_jobs
-from _ifeval_sampling import Job, digest, read_responses, respond
+from _responses import Job, digest, read_responses, respond
 
 from torchrl_llm import cli, get_task
 from torchrl_llm.trainers import read_metrics

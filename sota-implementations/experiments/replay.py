@@ -1,20 +1,17 @@
-"""Plain GRPO, dynamic sampling and Selective Sample Replay, on word problems."""
+"""Plain GRPO and Selective Sample Replay, late in training, when most groups have no variance."""
 
 from _experiment import Experiment, main
-from _word_problems import SETTINGS, write_data
+from _number_lists import SETTINGS, write_data
 
-# A step of dynamic sampling takes up to four rollouts, so it gets fewer steps.
+# The demo's run leaves a model that is sure of its answers. Longer lists leave it something to learn.
 EXPERIMENT = Experiment(
     name="replay",
-    settings=f"{SETTINGS} train.steps=48 eval.every=12",
-    arms={
-        "Plain GRPO": "",
-        "Dynamic sampling": "advantage.drop_flat_groups=true train.steps=20 eval.every=5",
-        "SSR": "replay.enabled=true",
-        "SSR at 3e-6": "replay.enabled=true train.lr=3e-6",
-    },
+    warm_start="train smallest model.precision=bf16 seed=0",
+    settings=f"{SETTINGS} train.steps=32 eval.every=16",
+    arms={"Plain GRPO": "", "SSR": "replay.enabled=true"},
     rates=(3e-6, 1e-5),
-    panels=[("sampled_tokens", "eval/accuracy"), ("seconds", "eval/accuracy"), ("step", "flat_share")],
+    tuning_seeds=(0, 10),
+    panels=[("step", "eval/accuracy"), ("step", "accuracy"), ("step", "flat_share")],
     write_data=write_data,
 )
 

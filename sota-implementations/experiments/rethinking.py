@@ -1,19 +1,21 @@
-"""Forced Rethinking on and off, on word problems. No evaluation sees the answer."""
+"""Forced Rethinking on and off, for a model that a warm start has taught to check its answer."""
 
 from _experiment import Experiment, main
-from _word_problems import SETTINGS, write_data
+from _number_lists import RETHINK_PROMPT, SETTINGS, write_data
 
-RETHINK = "rethink.enabled=true rethink.probability=0.25"
+RETHINK = f"""rethink.enabled=true 'rethink.prompts=["{RETHINK_PROMPT}"]'"""
 
 EXPERIMENT = Experiment(
     name="rethinking",
-    settings=f"{SETTINGS} rollout.max_new_tokens=24 train.lr=3e-6 train.steps=32 eval.every=16",
+    warm_start=f"sft {SETTINGS} sft.data=warm.jsonl sft.eval_share=0 sft.batch_size=8 sft.lr=1e-4 sft.warmup_steps=5",
+    settings=f"{SETTINGS} rollout.prompts=4 rollout.max_new_tokens=48 train.steps=16 eval.prompts=128",
     arms={
         "Off": "",
-        "Forced Rethinking": f"{RETHINK} loss.likelihood_coeff=0.1",
-        "Asked by the user": f"{RETHINK} rethink.role=user",
+        "Forced Rethinking": f"{RETHINK} rethink.probability=0.25 loss.likelihood_coeff=0.1",
     },
-    evaluations={"After, always asked to rethink": "rethink.enabled=true eval.rethink=blind"},
+    rates=(3e-6, 1e-5),
+    tuning_seeds=(0, 10),
+    evaluations={"After, always asked to rethink": f"{RETHINK} eval.rethink=blind"},
     panels=[("step", "eval/accuracy"), ("step", "accuracy"), ("step", "response_length")],
     write_data=write_data,
 )
