@@ -28,7 +28,7 @@ def _of_class(name, kind):
     if is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in fields(kind))
     # A dataclass's fields are its arguments.
-    is_listed = kind in (trainers.Config, torchrl_llm.Task)
+    is_listed = kind in (trainers.Config, torchrl_llm.Task) or kind.__init__ is object.__init__
     yield from [name] if is_listed else _with_arguments(name, kind.__init__)
     documented = kind.__doc__.partition("Attributes:")[2].partition("\n\n")[0]
     for names in re.findall(r"^ +([\w, ]+):", documented, re.MULTILINE):

@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import shlex
 import sys
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ def test_every_arm_has_a_valid_config_of_its_own(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if experiment.write_data:
         experiment.write_data(tmp_path)
-    configs = [load_config(f"{experiment.settings} {arm}".split()) for arm in experiment.arms.values()]
+    configs = [load_config(shlex.split(f"{experiment.settings} {arm}")) for arm in experiment.arms.values()]
     assert len(set(map(repr, configs))) == len(configs)
 
 
@@ -52,6 +53,42 @@ def test_box_problems_are_right_and_hold_their_numbers_out(tmp_path):
             assert int(row["answer"]) == boxes * size + (change if " more" in row["prompt"] else -change) > 0
             seen.add((*sorted([boxes, size]), change))
     assert len(numbers["eval"]) == 64 and not numbers["train"] & numbers["eval"]
+
+
+def test_number_lists_are_right_and_held_out_and_the_warm_start_corrects_itself(tmp_path):
+    importlib.import_module("_number_lists").write_data(tmp_path)
+    lists, checked = [], []
+    for split in ("train", "eval", "warm"):
+        for line in map(json.loads, (tmp_path / f"{split}.jsonl").read_text().splitlines()):
+            lists.append(numbers := re.findall(r"\d+", line["prompt"]))
+            first, *rest = line.get("completion", line.get("answer")).split("\n")
+            assert [first, *rest][-1] == min(numbers)
+            if rest:
+                checked.append(first == min(numbers))
+                assert re.findall(r"(\d+):(\d+)", rest[0]) == [
+                    (numbers[end - 1], min(numbers[:end])) for end in range(2, 7)
+                ]
+    assert len(set(map(frozenset, lists))) == len(lists)
+    assert (len(checked), sum(checked)) == (120, 60)
+
+
+def test_all_runs_begin_with_one_warm_start(model_folder, tmp_path, monkeypatch):
+    lab, lists = importlib.import_module("_experiment"), importlib.import_module("_number_lists")
+    experiment = lab.Experiment(
+        name="tiny",
+        warm_start=f"sft {lists.SETTINGS} sft.data=warm.jsonl sft.steps=1 sft.batch_size=2",
+        settings=f"{lists.SETTINGS} train.steps=1 eval.prompts=2 scoring.timeout=null",
+        arms={"Plain": ""},
+        seeds=(1, 2),
+        panels=[("step", "eval/accuracy")],
+        write_data=lists.write_data,
+    )
+    folders = ["--runs", str(tmp_path), "--results", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["tiny.py", f"model.name={model_folder}", *folders])
+    lab.main(experiment, None)
+    (warm,) = tmp_path.glob("tiny/warm-*")
+    starts = [load_config([str(file)]).model.name for file in sorted(tmp_path.glob("tiny/*/config.yaml"))]
+    assert starts == [str(warm / "model")] * 2 + [str(model_folder)]
 
 
 def test_a_supervised_arm_is_charged_for_its_samples(model_folder, tmp_path, monkeypatch):
@@ -143,11 +180,16 @@ def test_an_experiment_tunes_on_its_own_seed_and_repeats_no_stored_run(model_fol
 def test_each_arm_keeps_its_best_rate_unless_it_sets_one():
     lab = importlib.import_module("_experiment")
     arms = {"slow": "", "fast": "", "fixed": "train.lr=5"}
-    experiment = lab.Experiment(name="rates", settings="", arms=arms, rates=(1, 2), panels=[])
+    experiment = lab.Experiment(
+        name="rates", settings="", arms=arms, rates=(1, 2), tuning_seeds=(0, 9), panels=[]
+    )
 
     def run_all(plans):
-        scores = [(arm == "fast") == ("train.lr=2" in more) for arm, _, more in plans]
-        return [{"lines": [{"eval/accuracy": score}]} for score in scores]
+        """Seed 0 alone would choose the other rate."""
+        wins = [((arm == "fast") == ("train.lr=2" in more), seed) for arm, seed, more in plans]
+        return [
+            {"lines": [{"eval/accuracy": is_best if seed else 0.5 - is_best / 4}]} for is_best, seed in wins
+        ]
 
     rates = lab._best_rates(SimpleNamespace(run_all=run_all), experiment)
     assert rates == {"slow": "train.lr=1", "fast": "train.lr=2"}

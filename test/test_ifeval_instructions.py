@@ -166,7 +166,7 @@ def test_the_stages_run_and_resume_on_a_tiny_model(examples, model_folder, token
     arguments = [f"--{name}={model_folder}" for name in ("model", "teacher", "larger", "embedder")]
     arguments += ["--prompts=prompts.jsonl", "--answers=4", "--examples=4", "--held-out=2", "--rl-steps=1"]
     arguments += ["--max-new-tokens=6", "--runs=my runs", "--results=results", "--sft=sft.lr=0.5"]
-    arguments += ["--rl=rollout.max_new_tokens=4", "--rl=rollout.prompts=2"]
+    arguments += ["--rl=rollout.max_new_tokens=4", "--rl=rollout.prompts=2", "--precision=fp32"]
     root, results = tmp_path / "my runs/ifeval_instructions", tmp_path / "results"
 
     # A random teacher gives no usable answer, so written ones then take the place of its own.

@@ -215,6 +215,8 @@ def _refuse_unused_keys(changes: list[str], source: Path | None) -> None:
     for key in _keys(changes):
         if _FOR_TRAINING.match(split_key(key)[1]):
             raise ValueError(f"{key} has no effect outside training")
+        if key in ("mode", "max_staleness") or key.startswith("run."):  # Released commands accept these.
+            warnings.warn(f"{key} has no effect outside training", stacklevel=2)
         if key.startswith("sample."):
             raise ValueError(f"{key} is for torchrl-llm sample")
         if key in ("rollout.temperature", "rollout.prompts", "rollout.group_size"):

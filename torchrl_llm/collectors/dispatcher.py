@@ -80,7 +80,7 @@ class Dispatcher:
 
     def _images_for(self, prompt_id: int) -> tuple[ImageRef, ...]:
         try:
-            return tuple(image.held() for image in images_of(self._env.prompts[prompt_id]))
+            return tuple(image._held() for image in images_of(self._env.prompts[prompt_id]))
         except (OSError, ValueError):  # The worker will fail on it too, and that is counted and reported.
             return ()
 

@@ -26,6 +26,7 @@ from ..utils.processes import (
     end_with_this_process,
     is_of_torchrun,
     scratch_folder,
+    setting_variables,
     visible_gpus,
 )
 from .asynchronous import AsyncLLMCollector
@@ -119,7 +120,7 @@ class RayLLMCollector(AsyncLLMCollector):
         if self._cluster_gpus is not None:
             local["num_gpus"] = len(self._cluster_gpus.split(","))
             visible["CUDA_VISIBLE_DEVICES"] = self._cluster_gpus
-        with _variables(visible):
+        with setting_variables(visible):
             lease = Lease(self._address, **(local if self._workers_are_local else {}))
         for name, amount in needed.items():
             if amount > (present := self._ray.cluster_resources().get(name, 0)):
@@ -221,23 +222,11 @@ class Lease:
 
 
 @contextmanager
-def _variables(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
-
-
-@contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     """Set variables for the processes that Ray starts within this context. Only `_QUIET` stays afterwards."""
     of_torchrun = {name: os.environ.pop(name) for name in list(os.environ) if is_of_torchrun(name)}
     try:
-        with _variables(variables):
+        with setting_variables(variables):
             yield
     finally:
         os.environ.update(of_torchrun | _QUIET)

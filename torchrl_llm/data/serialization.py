@@ -187,7 +187,7 @@ class _Decoder:
             first, *others = self.decode(content)
             is_file = tag == "image"
             self._images.append(
-                ImageRef(first, data=others[0].numpy().tobytes())
+                ImageRef(first, _data=others[0].numpy().tobytes())
                 if is_file
                 else ProcessedImage.of(first, *others)
             )

@@ -18,7 +18,7 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,19 @@ Name = int | tuple[int, str] | str
 def is_of_torchrun(name: str) -> bool:
     """Whether this environment variable is one that `torchrun` sets."""
     return name in _TORCHRUN_VARIABLES or name.startswith("TORCHELASTIC_")
+
+
+@contextlib.contextmanager
+def setting_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables within this context. Others that are set meanwhile stay."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def child_environment() -> dict[str, str]:

@@ -156,7 +156,7 @@ def test_what_cannot_be_shown_is_refused(monkeypatch):
 def test_a_file_that_changes_after_loading_is_noticed(tmp_path):
     (path := tmp_path / "a.png").write_bytes(data := saved(RGB[:5]))
     image = load_prompts([{"prompt": "a", "image": path}])[0]["image"]
-    sent = pickle.dumps(image.held())
+    sent = pickle.dumps(image._held())
     assert data not in pickle.dumps(image)
     path.write_bytes(saved(RGB[5:10]))
     with pytest.raises(ValueError, match=r"a\.png has changed since"):

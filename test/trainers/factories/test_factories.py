@@ -97,3 +97,10 @@ def test_gpus_are_numbered_among_those_that_a_scheduler_gave(monkeypatch):
 def test_score_refuses_a_key_that_only_training_reads(capsys, key, value):
     assert main(["score", "gsm8k", "responses.jsonl", f"{key}={value}"]) == 1
     assert f"{key} has no effect outside training" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", ["mode=async", "run.dir=elsewhere"])
+def test_score_says_that_it_ignores_a_key_that_it_has_always_accepted(capsys, tmp_path, setting):
+    (file := tmp_path / "responses.jsonl").write_text('{"prompt": "2 + 2?", "response": "4", "answer": "4"}')
+    assert main(["score", "gsm8k", str(file), setting]) == 0
+    assert f"{setting.partition('=')[0]} has no effect outside training" in capsys.readouterr().err

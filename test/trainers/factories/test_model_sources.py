@@ -73,6 +73,16 @@ def assert_same(weights, expected):
     torch.testing.assert_close(dict(weights), {name: expected[name] for name in weights}, atol=0, rtol=0)
 
 
+def test_a_pinned_teacher_may_move_to_a_folder(hub, run, tmp_path):
+    hub("main"), hub("v2")
+    run(f"teacher.name={NAME} teacher.revision=v2 train.steps=1 eval.every=0")
+    copy = huggingface_hub.snapshot_download(NAME, revision="v2")
+    folder, moved = tmp_path / "run", [f"teacher.name={copy}", "teacher.revision=null", "train.steps=2"]
+    with pytest.raises(ValueError, match=r"cannot change teacher\.revision"):
+        allowed_changes(folder, load_run(folder, ["teacher.revision=main"]))
+    assert main(["resume", str(folder), *moved]) == 0
+
+
 def test_a_revision_is_used_wherever_the_model_is_read(hub, run, arguments, tmp_path, capsys):
     first, second = hub("main"), hub("v2")
     pinned, folder = f"model.name={NAME} model.revision=v2", tmp_path / "run"

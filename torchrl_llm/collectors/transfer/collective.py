@@ -12,7 +12,6 @@ that is late is killed, and so replaced.
 import contextlib
 import functools
 import itertools
-import os
 import socket
 import threading
 import time
@@ -26,6 +25,7 @@ import torch
 from torch import Tensor, distributed
 
 from ...modules.buckets import Bucket, StreamedWeights, size_of
+from ...utils.processes import setting_variables
 from ..workers.hosts import Link, Processes
 from .parcel import WeightsRefused
 
@@ -81,13 +81,8 @@ class _Channel:
         options = groups.ProcessGroupNCCL.Options()
         options._timeout = timeout
         # With this, a failure raises in the caller as it does with gloo. By default it ends the process.
-        with _environment:
-            before, os.environ[_BLOCKING] = os.environ.get(_BLOCKING), "1"
-            try:
-                return groups.ProcessGroupNCCL(store, rank, 2, options)
-            finally:
-                del os.environ[_BLOCKING]
-                os.environ.update({} if before is None else {_BLOCKING: before})
+        with _environment, setting_variables({_BLOCKING: "1"}):
+            return groups.ProcessGroupNCCL(store, rank, 2, options)
 
 
 @functools.cache

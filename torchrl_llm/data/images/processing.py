@@ -57,7 +57,7 @@ class ProcessedImage:
                 key = (key + 1) % (1 << KEY_BITS)
             if image is None:
                 _by_key[key] = image = cls()
-                image.source, image.ids, image.settings = source.held(), identity[2], settings
+                image.source, image.ids, image.settings = source._held(), identity[2], settings
                 image.key, image._identity = key, identity
         return image
 

@@ -50,12 +50,10 @@ _in_memory: "weakref.WeakValueDictionary[str, _Content]" = weakref.WeakValueDict
 
 
 class ImageRef:
-    """An image in a prompt or a message. `load_prompts` makes these, and `open` gives the picture.
+    """An image in a prompt or a message, as `load_prompts` and `ImageRef.of` make it.
 
-    Args:
-        digest: a hash of the file's bytes, as 32 hexadecimal digits. It is also an attribute.
-        location: where on disk those bytes are.
-        data: the bytes themselves, to hold in memory instead.
+    Attributes:
+        digest: a hash of the file's bytes, as 32 hexadecimal digits.
 
     Example:
         >>> from PIL import Image
@@ -67,9 +65,9 @@ class ImageRef:
 
     __slots__ = ("_content", "_location", "digest")
 
-    def __init__(self, digest: str, location: Location | None = None, data: bytes | None = None) -> None:
-        self.digest, self._location = digest, location
-        self._content = None if data is None else _in_memory.setdefault(digest, _Content(data))
+    def __init__(self, _digest: str, _location: Location | None = None, _data: bytes | None = None) -> None:
+        self.digest, self._location = _digest, _location
+        self._content = None if _data is None else _in_memory.setdefault(_digest, _Content(_data))
 
     @classmethod
     def of(cls, image: Any) -> "ImageRef":
@@ -80,7 +78,7 @@ class ImageRef:
             raise TypeError(f"expected a Pillow image or the bytes of a file, not {image!r:.60}")
         data = bytes(image) if isinstance(image, bytes | bytearray) else encoded(image)
         check(data)
-        return cls(digest_of(data), data=data)
+        return cls(digest_of(data), _data=data)
 
     def read(self) -> bytes:
         """The bytes of the image's file."""
@@ -107,9 +105,9 @@ class ImageRef:
         data = self.read()
         return f"data:{_opened(data).get_format_mimetype()};base64,{base64.b64encode(data).decode()}"
 
-    def held(self) -> "ImageRef":
+    def _held(self) -> "ImageRef":
         """An equal reference that has the bytes in memory, and takes them along to another process."""
-        return ImageRef(self.digest, data=self.read())
+        return ImageRef(self.digest, _data=self.read())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageRef, (self.digest, self._location, self._content and self._content.data)

@@ -196,7 +196,7 @@ class Interaction(TurnTransform):
             return [response]
         return [response, [dict(message) for message in read(result, "messages")[game.opening :]]]
 
-    def call_tools(
+    def _call_tools(
         self, calls: Sequence[tuple[int, str, functools.partial]], timeout: float
     ) -> list[tuple[Any, BaseException | None]]:
         """Call methods of the episodes' objects for `Tools`, and return each one's result or exception.

@@ -162,7 +162,7 @@ class Tools(TurnTransform):
                 raise TypeError(
                     f"the tool {methods[0][1]} is a method, which needs an Interaction after Tools"
                 )
-            of_methods = iter(interactions[-1].call_tools(methods, self.timeout))
+            of_methods = iter(interactions[-1]._call_tools(methods, self.timeout))
         return (next(of_methods if needs_object(call.func) else of_plain) for _, _, call in calls)
 
     def _calls_in(self, response: str) -> list[_Bound]:

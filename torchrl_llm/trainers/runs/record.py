@@ -108,7 +108,8 @@ def allowed_changes(run: Path, config: Config) -> dict[str, Any]:
     if config.images.enabled is None:  # A run records what it has found.
         saved.images.enabled = None
     # A copy in a folder has no revision.
-    locations = [*_LOCATIONS, *["model.revision"] * os.path.isdir(config.model.name)]
+    models = {"model.revision": config.model.name, "teacher.revision": config.teacher.name}
+    locations = [*_LOCATIONS, *(key for key, name in models.items() if os.path.isdir(name or ""))]
     if None in (saved.teacher.name, config.teacher.name) or saved.teacher.url or config.teacher.url:
         locations.remove("teacher.name")  # There are no weights to compare.
     if list(saved.mixture) != list(config.mixture):

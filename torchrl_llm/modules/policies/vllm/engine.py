@@ -24,7 +24,7 @@ from torch import nn
 
 from ....data.images.processing import preprocessor_of, save_tokenizer
 from ....utils.checks import require_extra
-from ....utils.processes import scratch_folder
+from ....utils.processes import scratch_folder, setting_variables
 from ...log_probs import has_adapter
 from ...micro_batches import Budget
 from ...model.origin import plain_config
@@ -246,13 +246,8 @@ class Scratch:
         folder = self.path / "processor"
         plain_config(inner_model(model), compute_dtype(model)).save_pretrained(folder)
         save_tokenizer(tokenizer, folder)
-        added = local_environment().keys() - os.environ.keys()
-        os.environ.update(local_environment())  # vLLM reads them as it is imported.
-        try:
+        with setting_variables(local_environment()):  # vLLM reads them as it is imported.
             return ImageItems(folder, arguments, over_http)
-        finally:
-            for name in added:
-                del os.environ[name]
 
     def new_folder(self, kind: str = "weights") -> Path:
         self.count += 1
