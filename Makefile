@@ -18,8 +18,14 @@ demo: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev,test-agents]"
 	touch $@
 
-test: .venv/.agents-installed
+# OpenEnv holds the environment at mcp 1, while the extra `mcp` alone brings mcp 2.
+.venv/mcp2/.installed: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) mcp==2.4.1 mcp-types==2.4.1
+	touch $@
+
+test: .venv/.agents-installed .venv/mcp2/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup
+	PYTHONPATH=$(abspath .venv/mcp2) $(BIN)/pytest --no-fork-server test/tasks/adapters/test_mcp.py
 
 # Many processors need these, which would slow every other test. torchvision does not import beside a CPU
 # build of torch while it registers the shapes of its compiled operators, and no processor calls those.

@@ -19,9 +19,15 @@ pytestmark = pytest.mark.fresh_interpreters
 SERVER = '''
 import io, os, time
 from typing import Literal
-from mcp.server.fastmcp import FastMCP, Image
+from mcp.types import CallToolResult
+try:
+    from mcp.server.mcpserver import MCPServer, Image
+    from mcp.server.mcpserver.exceptions import ToolError
+except ImportError:
+    from mcp.server.fastmcp import FastMCP as MCPServer, Image
+    from mcp.server.fastmcp.exceptions import ToolError
 
-server = FastMCP("test", log_level="CRITICAL")
+server = MCPServer("test", log_level="CRITICAL")
 
 @server.tool()
 def repeat(text: str, times: int = 2, case: Literal["lower", "upper"] = "lower") -> str:
@@ -35,8 +41,14 @@ def picture():
     return ["Look.", Image(data=file.getvalue(), format="png")]
 
 @server.tool()
-def act(how: str) -> str:
-    {"raise": lambda: 1 / 0, "die": lambda: os._exit(1), "hang": lambda: time.sleep(600), "tell": int}[how]()
+def wordless() -> CallToolResult:
+    return CallToolResult(content=[], structuredContent={"size": 3})
+
+@server.tool()
+async def act(how: str) -> str:  # In mcp 2, only an async tool can block the server.
+    if how == "raise":
+        raise ToolError("division by zero")
+    {"die": lambda: os._exit(1), "hang": lambda: time.sleep(600), "tell": int}[how]()
     return f"process {os.getpid()}"
 
 server.run()
@@ -84,6 +96,7 @@ def test_images_types_and_a_server_that_dies_or_hangs(tools, monkeypatch):
     monkeypatch.setattr("torchrl_llm.tasks.adapters.mcp._PING_SECONDS", 0.1)
     box = Toolbox(tools)
     assert outcome(box, "repeat", text=Unquoted("12"), times=Unquoted("3")) == "121212"
+    assert outcome(box, "wordless") == '{"size": 3}'
     text, image = content_of(outcome(box, "picture"))
     assert text["text"] == "Look." and image["image"].open().size == (3, 2)
     assert isinstance(outcome(box, "act", how="die"), ConnectionError)

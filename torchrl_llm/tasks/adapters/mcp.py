@@ -38,7 +38,7 @@ def mcp_tools(
         >>> [schema["function"]["name"] for schema in tools.schemas]
         ['largest']
     """
-    require_extra("mcp", "an MCP server's tools")
+    require_extra("mcp", "using an MCP server")
     check_number("start_timeout", start_timeout, above=0)
     if not (words := shlex.split(command) if isinstance(command, str) else list(map(str, command))):
         raise ValueError("an MCP server needs a command, as in mcp:python server.py")
@@ -55,12 +55,18 @@ def mcp_tools(
     return [_Tool(server, tool) for tool in listed]
 
 
+def _field(message: Any, name: str) -> Any:
+    """A field by its name in the protocol. mcp 1 has that as the attribute, and mcp 2 as its alias."""
+    attributes = {field.alias or key: key for key, field in type(message).model_fields.items()}
+    return getattr(message, attributes[name])
+
+
 async def _list_tools(session: Any) -> list[Any]:
     from mcp.types import PaginatedRequestParams
 
     tools = (page := await session.list_tools()).tools
-    while page.nextCursor:
-        page = await session.list_tools(params=PaginatedRequestParams(cursor=page.nextCursor))
+    while cursor := _field(page, "nextCursor"):
+        page = await session.list_tools(params=PaginatedRequestParams(cursor=cursor))
         tools += page.tools
     return tools
 
@@ -68,16 +74,16 @@ async def _list_tools(session: Any) -> list[Any]:
 class _Tool:
     def __init__(self, server: "_Server", tool: Any) -> None:
         self._server, self.__name__ = server, tool.name
-        parameters = {"type": "object", "properties": {}} | tool.inputSchema
+        parameters = {"type": "object", "properties": {}} | _field(tool, "inputSchema")
         self.tool_schema = {"description": tool.description or "", "parameters": parameters}
 
     async def __call__(self, /, **arguments: Any) -> Any:
         result = await self._server.request(lambda session: session.call_tool(self.__name__, arguments))
         parts = list(map(_shown, result.content))
-        if not parts and result.structuredContent is not None:
-            parts = [json.dumps(result.structuredContent, ensure_ascii=False)]
+        if not parts and (structured := _field(result, "structuredContent")) is not None:
+            parts = [json.dumps(structured, ensure_ascii=False)]
         texts = [part for part in parts if isinstance(part, str)]
-        if result.isError:
+        if _field(result, "isError"):
             raise RuntimeError("\n".join(texts))
         return "\n".join(texts) if len(texts) == len(parts) else parts
 
@@ -164,9 +170,11 @@ class _Process:
         return self.loop is asyncio.get_running_loop() and not (self._stop.is_set() or self._life.done())
 
     async def request(self, ask: Callable[[Any], Awaitable[Any]]) -> Any:
+        import mcp
         from anyio import BrokenResourceError, ClosedResourceError
-        from mcp import McpError
         from mcp.types import CONNECTION_CLOSED
+
+        protocol_error = getattr(mcp, "MCPError", None) or mcp.McpError  # The second is mcp 1's name.
 
         async def answer() -> Any:
             return await ask(await asyncio.shield(self._session))
@@ -177,7 +185,7 @@ class _Process:
             if self._session.done() and (self._check is None or self._check.done()):
                 self._check = self.loop.create_task(self._end_if_stuck())
             raise
-        except McpError as error:
+        except protocol_error as error:
             if error.error.code != CONNECTION_CLOSED or await self._answers():  # Servers use that code too.
                 raise
         except (BrokenResourceError, ClosedResourceError, EOFError):

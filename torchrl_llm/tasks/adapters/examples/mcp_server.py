@@ -1,8 +1,11 @@
 """An MCP server with one tool, which answers the demo's questions."""
 
-from mcp.server.fastmcp import FastMCP
+try:
+    from mcp.server.mcpserver import MCPServer
+except ImportError:  # mcp 1
+    from mcp.server.fastmcp import FastMCP as MCPServer
 
-server = FastMCP("numbers", log_level="WARNING")
+server = MCPServer("numbers", log_level="WARNING")
 
 
 @server.tool()
