@@ -18,6 +18,8 @@ _PACKAGES = {
     "reasoning-gym": "reasoning_gym",
     "vision": "PIL",
 }
+# The packages that pip knows by another name than Python does.
+_NAMES_FOR_PIP = {"PIL": "pillow", "math_verify": "math-verify", "reasoning_gym": "reasoning-gym"}
 
 
 def check_count(name: str, value: object, *, minimum: int = 1, optional: bool = False) -> None:
@@ -87,4 +89,5 @@ def require_extra(extra: str, user: str) -> None:
     package = _PACKAGES.get(extra, extra)
     # A folder of that name, such as W&B leaves behind, imports as a package without an origin.
     if getattr(importlib.util.find_spec(package), "origin", None) is None:
-        raise ImportError(f'{user} needs the package {package}: run pip install "torchrl_llm[{extra}]"')
+        name = _NAMES_FOR_PIP.get(package, package)
+        raise ImportError(f'{user} needs the package {name}: run pip install "torchrl_llm[{extra}]"')

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+import sys
 
 import pytest
 import torch
@@ -72,6 +73,26 @@ def test_a_mistake_is_found_without_the_weights(changes, message, arguments, mon
     monkeypatch.setattr(parts, "load_model", lambda config: pytest.fail("the model was loaded"))
     assert main(["train", *arguments(changes)]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+@pytest.mark.parametrize(
+    ("changes", "module", "package", "extra"),
+    [
+        ("lora.enabled=true model.load_in_4bit=true", "bitsandbytes", "bitsandbytes", "4bit"),
+        ("teacher.name={} teacher.load_in_4bit=true", "bitsandbytes", "bitsandbytes", "4bit"),
+        ("mode=async ray.enabled=true", "ray", "ray", "ray"),
+        ("task=shapes", "PIL", "pillow", "vision"),
+    ],
+)
+def test_a_missing_extra_is_found_without_the_weights(
+    changes, module, package, extra, flags, model_folder, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(parts, "load_model", lambda config: pytest.fail("the model was loaded"))
+    monkeypatch.setitem(sys.modules, module, None)
+    settings = f"{changes.format(model_folder)} model.name={model_folder} run.dir={tmp_path}/run"
+    assert main(["train", *flags, *settings.split()]) == 1
+    assert f'the package {package}: run pip install "torchrl_llm[{extra}]"' in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("config_of")

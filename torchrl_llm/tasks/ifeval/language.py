@@ -35,7 +35,7 @@ def _detect(text: str) -> str:
 
 @functools.cache
 def _factory() -> Any:
-    require_extra("ifeval", "the task ifeval")
+    require_extra("ifeval", "checking instructions")
     from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
 
     # A factory of our own takes a seed without changing that of langdetect's other users.

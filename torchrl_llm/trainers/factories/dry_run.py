@@ -79,6 +79,7 @@ def _announcements(config: Config, ranks: int | None) -> Iterator[str]:
 def _try_all(config: Config, prompts: Prompts) -> None:
     check_for_training(config)
     _try_hardware(config)
+    _try_packages(config)
     try_transforms(config, prompts)
     _try_loss(config)
     _try_loop(config)
@@ -101,10 +102,21 @@ def _try_teacher(config: Config, prompts: Prompts, tokenizer: Any) -> None:
 
 def _try_hardware(config: Config) -> None:
     find_device(config.model.device, "model.device")
-    # Workers may have other devices than this process and, on Ray, other packages.
+    # Workers may have other devices than this process.
     if config.mode == "sync":
         find_device(config.rollout.device or "cpu", "rollout.device")
         find_device(config.model.reference_device or "cpu", "model.reference_device")
+
+
+def _try_packages(config: Config) -> None:
+    """Require the extras that nothing would ask for until the weights load, or after that."""
+    if config.model.load_in_4bit:
+        require_extra("4bit", "model.load_in_4bit")
+    if config.teacher.load_in_4bit:
+        require_extra("4bit", "teacher.load_in_4bit")
+    if config.ray.enabled:
+        require_extra("ray", "collecting with Ray")
+    # Workers on Ray may have other packages than this process.
     if config.rollout.backend == "vllm" and not config.vllm.urls and not config.ray.enabled:
         require_extra("vllm", "sampling with vLLM")
 
