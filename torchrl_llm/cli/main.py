@@ -168,7 +168,9 @@ def _show_error(error: Exception) -> None:
         message = str(error.args[0]) if is_sentence else repr(error)
     # The message becomes one line, but a worker's traceback in it keeps its lines.
     first, heading, trace = message.partition("\nTraceback (most recent call")
-    lines = [f"error: {first}", *(heading + trace).strip().splitlines()]
+    # A note of several lines is another process's traceback, which is for `--traceback`.
+    notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()) if "\n" not in note)
+    lines = [f"error: {first}{notes}", *(heading + trace).strip().splitlines()]
     print("\n".join(map(printable, lines)), file=sys.stderr)
 
 

@@ -10,6 +10,7 @@ import hashlib
 import importlib.util
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -64,6 +65,9 @@ def load_object(spec: str) -> Any:
             del sys.modules[module_name]
             if isinstance(error, SystemExit) and is_failure(error):
                 raise RuntimeError(f"{path} {describe_error(error)} as it was loaded") from error
+            frames = traceback.extract_tb(error.__traceback__)
+            if lines := [frame.lineno for frame in frames if frame.filename == str(path)]:
+                error.add_note(f"while loading {path}, line {lines[-1]}")
             raise
     names = {key: value for key, value in vars(sys.modules[module_name]).items() if not key.startswith("__")}
     if name not in names:

@@ -95,6 +95,19 @@ def test_a_missing_extra_is_found_without_the_weights(
     assert f'the package {package}: run pip install "torchrl_llm[{extra}]"' in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("key", ["agent", "loss.objective", "reward"])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("import no_such_module", "No module named 'no_such_module'"), ("{}['size']", "KeyError('size')")],
+)
+def test_an_error_as_a_users_file_loads_names_the_file_and_the_line(
+    key, line, message, arguments, tmp_path, capsys
+):
+    (file := tmp_path / "broken.py").write_text(f"import os\n{line}\n")
+    assert main(["train", *arguments(f"{key}={file}:f scoring.timeout=60")]) == 1
+    assert capsys.readouterr().err == f"error: {message} (while loading {file}, line 2)\n"
+
+
 @pytest.mark.usefixtures("config_of")
 def test_evaluation_finds_a_wrong_reward_without_the_weights(monkeypatch, capsys):
     monkeypatch.setattr(evaluate, "load_model", lambda config: pytest.fail("the model was loaded"))
