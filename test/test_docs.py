@@ -4,6 +4,7 @@ import itertools
 import re
 import runpy
 import shlex
+import tomllib
 
 import pytest
 import torch
@@ -41,6 +42,13 @@ def test_a_pages_examples_run(page, model, tokenizer):
     names |= {"batch": MCAdvantage(4).inv(collector.next()), "optimizer": torch.optim.SGD(model.parameters())}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
+
+
+def test_the_table_of_extras_has_all_that_are_for_users():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    table = (ROOT / "docs/getting-started.md").read_text().partition("| Extra |")[2].partition("\n\n")[0]
+    listed = {name for row in table.splitlines()[2:] for name in re.findall("`(.+?)`", row.split("|")[1])}
+    assert listed == extras.keys() - {"dev", "test-agents"}
 
 
 def commands(page):
