@@ -21,7 +21,7 @@ from torchrl_llm.trainers import read_metrics
 from torchrl_llm.utils.files import write_whole
 
 _SFT = "sft.lr=2.5e-4 sft.batch_size=12 sft.warmup_steps=10 eval.every=0 checkpoint.every=40"
-_RL = "eval.every=0 checkpoint.every=10 scoring.timeout=null"
+_RL = "train.lr=2e-5 eval.every=0 checkpoint.every=10 scoring.timeout=null"
 _CURVES = ("reward", "reward/answered", "response_length")
 _HELD_OUT_TOKENS = 256
 _SAMPLES = 12
