@@ -13,6 +13,8 @@ _RECIPE = """\
 task: smallest
 model: {precision: bf16}
 data: {train: train.jsonl, eval: eval.jsonl}
+prompt:
+  examples: [["What is the smallest of these numbers: 7, 3, 9?", "3"]]
 rollout: {prompts: 8, max_new_tokens: 8}
 eval: {prompts: 256}
 """
