@@ -16,10 +16,10 @@ data: {train: train.jsonl, eval: eval.jsonl}
 prompt:
   examples: [["What is the smallest of these numbers: 7, 3, 9?", "3"]]
 rollout: {prompts: 8, max_new_tokens: 8}
-eval: {prompts: 256}
+eval: {prompts: 512}
 """
 _LENGTH = 6
-_SIZES = {"eval": 256, "train": 2048, "warm": 480}
+_SIZES = {"eval": 512, "train": 2048, "warm": 480}
 _RETHOUGHT_EVERY = 4
 
 

@@ -7,7 +7,7 @@ from _number_lists import SETTINGS, write_data
 EXPERIMENT = Experiment(
     name="replay",
     warm_start="train smallest model.precision=bf16 seed=0",
-    settings=f"{SETTINGS} train.steps=32 eval.every=16",
+    settings=f"{SETTINGS} rollout.group_size=4 rollout.temperature=0.7 train.steps=32 eval.every=16",
     arms={"Plain GRPO": "", "SSR": "replay.enabled=true"},
     rates=(3e-6, 1e-5),
     tuning_seeds=(0, 10),
