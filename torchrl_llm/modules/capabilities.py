@@ -310,8 +310,8 @@ def compare_logits(logits: Tensor, expected: Tensor, tolerance: float) -> None:
     logits, expected = logits[:, possible].float(), expected[:, possible].float()
     # Rounding grows with the logits' size, but only their spread says what a difference means.
     spread = expected.std(-1).mean() + 0.1 * expected.mean(-1).abs().mean()
-    # A shift of all of a token's logits changes no probability, and is most of what rounding does.
-    error = (logits - expected).var(-1).mean().sqrt()
+    # Rounding can shift all the logits of one token a long way, which changes no probability.
+    error = (logits - expected).std() if len(logits) == 1 else (logits - expected).square().mean().sqrt()
     if not error <= tolerance * spread:
         raise _Mismatch(f"its logits differ by {float(error):.2g} from those of a plain forward pass")
 

@@ -70,8 +70,11 @@ def test_bf16_in_pairs_is_summed_in_fp32(shape, layouts):
     check_product("native", *shape, torch.bfloat16, layouts, threads=2)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("kernels", ["native", "native/layers:torch", "native/bf16_decode:torch"])
-def test_the_head_takes_bf16_factors_only_where_our_kernel_decodes_in_bf16(model, kernels):
+def test_the_head_takes_bf16_factors_only_where_our_kernel_decodes_in_bf16(model, kernels, is_transposed):
+    if is_transposed:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().T.contiguous().T)
     head = Head(use_mixed_precision(use_cpu_kernels(model, kernels)), LogitMap())
     states, targets = torch.randn(131, 32, requires_grad=True), torch.randint(260, (131,))
     given = states, model.lm_head.weight
@@ -82,11 +85,23 @@ def test_the_head_takes_bf16_factors_only_where_our_kernel_decodes_in_bf16(model
     logits = factors[0] @ factors[1].T
     right = logits.log_softmax(-1)[range(131), targets]
     with torch.no_grad():
+        assert head.logits(states[:0]).shape == (0, 260)
         torch.testing.assert_close(head.logits(states).double(), logits, atol=1e-5, rtol=0)
     scored, _ = head.score(states, targets, torch.ones(131), entropy=False)
     torch.testing.assert_close(scored.double(), right, atol=1e-5, rtol=0)
     gradients = torch.autograd.grad(scored.sum(), given), torch.autograd.grad(right.sum(), factors)
     assert all(relative_error(ours.double(), theirs) < 5e-3 for ours, theirs in zip(*gradients, strict=True))
+
+
+def test_a_head_that_is_gathered_rounds_as_a_whole_one_does(model, monkeypatch):
+    class Sharded(torch.nn.Parameter):
+        pass
+
+    model, states = use_mixed_precision(use_cpu_kernels(model, "native")), torch.randn(3, 32)
+    whole, weight = Head(model, LogitMap()).logits(states), model.lm_head.weight.detach()
+    model.lm_head.weight = Sharded(weight)
+    monkeypatch.setattr("torchrl_llm.modules.model.head.unsharded", lambda _: weight)
+    assert torch.equal(Head(model, LogitMap()).with_own_weights().logits(states), whole)
 
 
 def test_our_own_route_works_and_refuses_shapes_that_do_not_fit():

@@ -3,6 +3,7 @@
 import collections
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -112,3 +113,13 @@ def test_a_rollouts_memory_goes_without_the_garbage_collector(model, tokenizer, 
     request.addfinalizer(gc.enable)
     sample(model, tokenizer)
     assert not list(made)
+
+
+def test_the_first_step_after_new_weights_is_not_recorded(counts):
+    """It rounds the head anew, which each replay would repeat."""
+    recorded, step = tapes.Tapes(), SimpleNamespace(tokens=torch.ones(4), positions=torch.ones(4))
+    for _ in range(4):
+        recorded.run(lambda own: own.tokens + 1, step)
+    recorded.clear()
+    recorded.run(lambda own: own.tokens + 1, step)
+    assert counts["__init__"] == 1

@@ -9,7 +9,7 @@ from helpers import ARCHITECTURES, HYBRIDS, PADDED, tiny_model
 
 from torchrl_llm import use_mixed_precision
 from torchrl_llm.modules.attention.tree import DistinctTokens
-from torchrl_llm.modules.capabilities import find_capabilities
+from torchrl_llm.modules.capabilities import compare_logits, find_capabilities
 from torchrl_llm.modules.decoding import paged, pages, pool, prefill, steps
 from torchrl_llm.modules.decoding.decoder import Row
 from torchrl_llm.modules.decoding.plain import CacheDecoder, cache_in
@@ -114,6 +114,12 @@ def test_the_probe_ignores_a_shift_of_all_logits_and_warns_of_any_other_error(
     )
     assert find_capabilities(model).decoder is (CacheDecoder if error else paged.PagedDecoder)
     assert ("each prompt in a batch of its own" in caplog.text) == bool(error)
+
+
+def test_a_shift_of_many_tokens_logits_still_counts_as_an_error():
+    logits = torch.randn(8, 260, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(Exception, match=r"differ by 0\.5"):
+        compare_logits(logits + 0.5, logits, 0.1)
 
 
 def test_distinct_tokens_are_the_distinct_prefixes():

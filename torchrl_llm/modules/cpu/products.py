@@ -2,7 +2,7 @@
 
 - `torch`: whatever `torch.mm` calls. In fp32 on x86 that is MKL, which is slow on AMD's CPUs.
 - `onednn`: the other library inside torch.
-- `native`: our own, which is made for the few rows of a decode step, and computes in fp32 whatever it reads.
+- `native`: our own, which is made for the few rows of a decode step, and sums in fp32 whatever it reads.
 
 No route keeps a repacked copy of the weights, so none can go stale when they are trained. As in a linear
 layer, the second factor is given transposed.

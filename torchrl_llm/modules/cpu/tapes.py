@@ -106,7 +106,8 @@ class Tapes:
 
     def clear(self) -> None:
         """Call this when a tensor that steps use has been replaced."""
-        self._tapes = {}
+        # The next step is not recorded, since it may make such a tensor anew, which each replay would repeat.
+        self._tapes, self._steps = {}, 0
 
 
 class _Tape:

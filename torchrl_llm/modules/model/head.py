@@ -43,18 +43,16 @@ class Head:
         self._choice = choice_of(model)
         self.device: torch.device | None = None
 
-    def _choice_for(self, states: Tensor) -> Choice | None:
-        assert self.layer is not None
-        return self._choice if is_plain(states) and is_plain(self.layer.weight) else None
+    def _choice_for(self, states: Tensor, weight: Tensor) -> Choice | None:
+        return self._choice if is_plain(states) and is_plain(weight) else None
 
-    def _factor(self, tensor: Tensor) -> Tensor:
-        """The states or the weights, in the dtype in which they are multiplied."""
-        assert self.layer is not None
-        is_bf16 = self._is_mixed or self.layer.weight.dtype == torch.bfloat16
+    def _factor(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        """The states or the whole `weight`, in the dtype in which they are multiplied."""
+        is_bf16 = self._is_mixed or weight.dtype == torch.bfloat16
         if tensor.is_cuda:
             is_bf16 = is_bf16 and wide_products_work(tensor.device)
         else:
-            choice = self._choice if is_plain(self.layer.weight) else None
+            choice = self._choice_for(tensor, weight)
             is_bf16 = is_bf16 and choice is not None and choice.bf16.decode == "native"
         return tensor.bfloat16() if is_bf16 else _at_least_fp32(tensor)
 
@@ -62,7 +60,7 @@ class Head:
     def _weights(self) -> tuple[Tensor, Tensor | None]:
         assert self.layer is not None
         weight, bias = unsharded(self.layer.weight), self.layer.bias
-        return self._factor(weight), None if bias is None else _at_least_fp32(unsharded(bias))
+        return self._factor(weight, weight), None if bias is None else _at_least_fp32(unsharded(bias))
 
     def with_own_weights(self) -> "Head":
         """Gather and cache the weights. All ranks must call this, and each can then use `logits` alone."""
@@ -77,8 +75,9 @@ class Head:
         if self.layer is None:
             return _at_least_fp32(states)
         with torch.autocast(states.device.type, enabled=False):
-            states, (weight, bias) = self._factor(states), self._weights
-            if choice := self._choice_for(states):
+            weight, bias = self._weights
+            states = self._factor(states, weight)
+            if choice := self._choice_for(states, weight):
                 if states.dtype == torch.float32:
                     return self._map.apply_(product(choice.fp32.for_rows(len(states)), states, weight, bias))
                 logits = product_into(
@@ -87,7 +86,7 @@ class Head:
             elif states.dtype == torch.bfloat16:
                 logits = torch.mm(states, weight.T, out_dtype=torch.float32)
             else:
-                logits = nn.functional.linear(states, weight)
+                logits = nn.functional.linear(states, weight.to(states.dtype))
             return self._map.apply_(logits if bias is None else logits.add_(bias))
 
     def score(
@@ -107,8 +106,9 @@ class Head:
         """
         temperatures = temperatures.to(torch.promote_types(states.dtype, torch.float32))[:, None]
         if self.layer is not None:
-            states, weight = self._factor(states), self.layer.weight
-            work = Work(states, len(weight), sets, self._map, entropy, self._choice_for(states), teacher)
+            states = self._factor(states, weight := self.layer.weight)
+            choice = self._choice_for(states, weight)
+            work = Work(states, len(weight), sets, self._map, entropy, choice, teacher)
             return torch.stack(
                 ChunkedScores.apply(states, weight, self.layer.bias, targets, temperatures, work)
             )

@@ -119,8 +119,10 @@ class Work:
         return both[0], both[-1]
 
     def multiply(self, job: str, left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Tensor:
-        if self._choice is None or not out.is_contiguous():
+        if self._choice is None:
             return multiply(left, right, out, adds)
+        if not out.is_contiguous():
+            return multiply(left.float(), right.float(), out, adds)
         with torch.autocast("cpu", enabled=False):
             route = getattr(self._choice.fp32, job) if left.dtype == torch.float32 else "native"
             return product_into(route, left, right.T, out, adds)
