@@ -134,6 +134,13 @@ def test_the_four_accuracies_by_hand(scores):
     assert scores.gain(prompts, responses, [{"response": ""}] * 4)[0] == pytest.approx(mean, abs=1e-4)
 
 
+def test_a_loop_and_a_response_that_was_cut_off_are_also_scored_as_failures(scores):
+    cases = [("One two three four", "stop_token"), ("So it goes on " * 9, "stop_token"), ("And so", "length")]
+    responses = [{"response": text, "finish_reason": reason, "tokens": 4} for text, reason in cases]
+    found = scores.describe([{"instruction_id_list": [NO_COMMA], "kwargs": [{}]}] * 3, responses)
+    assert (found["mean"][0], found["mean_if_loops_fail"][0]) == (1, 0.3333)
+
+
 def test_the_four_accuracies_are_those_of_the_published_verdicts(scores):
     rows = read_lines(shared_data("ifeval/verdicts.jsonl"))
     found = scores.accuracies(rows, rows)

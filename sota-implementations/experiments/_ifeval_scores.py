@@ -69,13 +69,20 @@ def describe(prompts: Rows, responses: Rows) -> dict[str, Any]:
         for kind, verdict in zip(prompt["instruction_id_list"], verdicts, strict=True):
             kinds[kind].append(verdict)
     words = [len(guard.words_of(one["response"])) for one in responses]
+    is_repeated = [guard.repeated_share(one["response"]) > 0.5 for one in responses]
+    # An empty response follows no instruction.
+    without_loops = [
+        {"response": ""} if repeats or one["finish_reason"] == "length" else one
+        for one, repeats in zip(responses, is_repeated, strict=True)
+    ]
     return {
         "prompts": len(prompts),
         **accuracies(prompts, responses),
+        "mean_if_loops_fail": accuracies(prompts, without_loops)["mean"],
         "tokens": _mean(one["tokens"] for one in responses),
         "word_quartiles": np.quantile(words, [0.25, 0.5, 0.75]).tolist(),
         "cut_off": _mean(one["finish_reason"] == "length" for one in responses),
-        "mostly_repeated": _mean(guard.repeated_share(one["response"]) > 0.5 for one in responses),
+        "mostly_repeated": _mean(is_repeated),
         "kinds": {kind: f"{sum(verdicts)}/{len(verdicts)}" for kind, verdicts in sorted(kinds.items())},
     }
 
