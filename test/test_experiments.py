@@ -29,6 +29,8 @@ def test_every_arm_has_a_valid_config_of_its_own(script, tmp_path, monkeypatch):
         experiment.write_data(tmp_path)
     configs = [load_config(shlex.split(f"{experiment.settings} {arm}")) for arm in experiment.arms.values()]
     assert len(set(map(repr, configs))) == len(configs)
+    if experiment.warm_start:
+        load_config([*shlex.split(experiment.warm_start)[1:], "eval.every=0"])
 
 
 def test_word_problems_are_right_and_hold_their_numbers_out(tmp_path):

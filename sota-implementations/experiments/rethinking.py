@@ -7,7 +7,7 @@ RETHINK = f"""rethink.enabled=true 'rethink.prompts=["{RETHINK_PROMPT}"]'"""
 
 EXPERIMENT = Experiment(
     name="rethinking",
-    warm_start=f"sft {SETTINGS} sft.data=warm.jsonl sft.eval_share=0 sft.batch_size=8 sft.lr=1e-4",
+    warm_start=f"sft {SETTINGS} sft.data=warm.jsonl sft.batch_size=8 sft.lr=1e-4",
     settings=f"{SETTINGS} rollout.prompts=4 rollout.max_new_tokens=48 train.steps=16 eval.prompts=128",
     arms={
         "Off": "",
