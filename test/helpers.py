@@ -1,5 +1,6 @@
 """Tiny models, rows, and the plain references that results are checked against."""
 
+import json
 import random
 from pathlib import Path
 
@@ -228,3 +229,7 @@ def shared_data(name):
     if not path.exists():
         pytest.skip(f"the public data file {name} is not beside the checkout")
     return path
+
+
+def read_lines(file):
+    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]

@@ -8,7 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, read_lines
 
 from torchrl_llm.trainers import load_config
 
@@ -57,33 +57,40 @@ def test_box_problems_are_right_and_hold_their_numbers_out(tmp_path):
     assert len(numbers["eval"]) == 64 and not numbers["train"] & numbers["eval"]
 
 
-def test_number_lists_are_right_and_held_out_and_the_warm_start_corrects_itself(tmp_path):
+def test_number_lists_are_right_and_held_out(tmp_path):
     importlib.import_module("_number_lists").write_data(tmp_path)
-    lists, checked = [], []
-    for split in ("train", "eval", "warm"):
-        for line in map(json.loads, (tmp_path / f"{split}.jsonl").read_text().splitlines()):
-            lists.append(numbers := re.findall(r"\d+", line["prompt"]))
-            first, *rest = line.get("completion", line.get("answer")).split("\n")
-            assert [first, *rest][-1] == min(numbers)
-            if rest:
-                checked.append(first == min(numbers))
-                assert re.findall(r"(\d+):(\d+)", rest[0]) == [
-                    (numbers[end - 1], min(numbers[:end])) for end in range(2, 7)
-                ]
+    lines = [*read_lines(tmp_path / "train.jsonl"), *read_lines(tmp_path / "eval.jsonl")]
+    lists = [re.findall(r"\d+", line["prompt"]) for line in lines]
+    assert [line["answer"] for line in lines] == list(map(min, lists))
     assert len(set(map(frozenset, lists))) == len(lists)
-    assert (len(checked), sum(checked)) == (120, 60)
+
+
+def test_digit_sums_are_right_and_held_out_and_the_warm_start_corrects_itself(tmp_path):
+    importlib.import_module("_digit_sums").write_data(tmp_path)
+    seen, checked = {}, []
+    for split in ("train", "eval", "warm"):
+        for line in read_lines(tmp_path / f"{split}.jsonl"):
+            digits = sorted(map(int, re.findall(r"\d", line["prompt"])))
+            seen.setdefault(split, set()).add(tuple(digits))
+            first, *rest = map(int, re.findall(r"\d+", line.get("completion", line.get("answer"))))
+            assert [first, *rest][-1] == sum(digits)
+            if rest:
+                checked.append(first == sum(digits))
+                assert all(rest[at] + rest[at + 1] == rest[at + 2] for at in range(0, 12, 3))
+    assert not seen["eval"] & (seen["train"] | seen["warm"])
+    assert (len(checked), sum(checked)) == (80, 40)
 
 
 def test_all_runs_begin_with_one_warm_start(model_folder, tmp_path, monkeypatch):
-    lab, lists = importlib.import_module("_experiment"), importlib.import_module("_number_lists")
+    lab, sums = importlib.import_module("_experiment"), importlib.import_module("_digit_sums")
     experiment = lab.Experiment(
         name="tiny",
-        warm_start=f"sft {lists.SETTINGS} sft.data=warm.jsonl sft.steps=1 sft.batch_size=2",
-        settings=f"{lists.SETTINGS} train.steps=1 eval.prompts=2 scoring.timeout=null",
+        warm_start=f"sft {sums.SETTINGS} sft.data=warm.jsonl sft.steps=1 sft.batch_size=2",
+        settings=f"{sums.SETTINGS} train.steps=1 eval.prompts=2 scoring.timeout=null",
         arms={"Plain": ""},
         seeds=(1, 2),
         panels=[("step", "eval/accuracy")],
-        write_data=lists.write_data,
+        write_data=sums.write_data,
     )
     folders = ["--runs", str(tmp_path), "--results", str(tmp_path)]
     monkeypatch.setattr(sys, "argv", ["tiny.py", f"model.name={model_folder}", *folders])

@@ -8,7 +8,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, shared_data
+from helpers import ROOT, read_lines, shared_data
 from transformers import AutoModelForCausalLM
 
 from torchrl_llm import get_task
@@ -44,10 +44,6 @@ def examples():
 @pytest.fixture
 def scores():
     return importlib.import_module("_ifeval_scores")
-
-
-def read_lines(file):
-    return [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
 
 
 def write_lines(file, lines):

@@ -1,14 +1,14 @@
 """Forced Rethinking on and off, for a model that a warm start has taught to check its answer."""
 
+from _digit_sums import RETHINK_PROMPT, SETTINGS, write_data
 from _experiment import Experiment, main
-from _number_lists import RETHINK_PROMPT, SETTINGS, write_data
 
 RETHINK = f"""rethink.enabled=true 'rethink.prompts=["{RETHINK_PROMPT}"]'"""
 
 EXPERIMENT = Experiment(
     name="rethinking",
     warm_start=f"sft {SETTINGS} sft.data=warm.jsonl sft.batch_size=8 sft.lr=1e-4",
-    settings=f"{SETTINGS} rollout.prompts=4 rollout.max_new_tokens=48 train.steps=16 eval.prompts=128",
+    settings=f"{SETTINGS} train.steps=10 eval.every=5 eval.prompts=128",
     arms={
         "Off": "",
         "Forced Rethinking": f"{RETHINK} rethink.probability=0.25 loss.likelihood_coeff=0.1",
