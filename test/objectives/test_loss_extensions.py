@@ -27,6 +27,7 @@ from torchrl_llm import (
     LossTerm,
     compute_log_probs,
     policy_objective,
+    use_cpu_kernels,
     use_mixed_precision,
 )
 
@@ -396,6 +397,7 @@ def test_an_override_under_bf16_repeats_its_pass_in_bf16(model, episodes):
             with torch.autocast("cpu", torch.bfloat16):
                 return super().forward(batch)
 
+    use_cpu_kernels(model, "auto/bf16_decode:torch")  # The head then has fp32 factors on both sides.
     Autocast(model).backward(stack(flat(episodes)))
     gradient = take_gradient(model)
     GRPOLoss(use_mixed_precision(model)).backward(stack(flat(episodes)))

@@ -11,6 +11,7 @@ from transformers import Qwen2Config
 
 from torchrl_llm import LLMEnv, PromptTemplate
 from torchrl_llm.cli import evaluate, main
+from torchrl_llm.tasks import shapes
 from torchrl_llm.trainers import load_config, parts
 from torchrl_llm.trainers.factories.dry_run import try_transforms
 from torchrl_llm.trainers.factories.expected_memory import expected_memory
@@ -89,6 +90,7 @@ def test_a_missing_extra_is_found_without_the_weights(
     changes, module, package, extra, flags, model_folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(parts, "load_model", lambda config: pytest.fail("the model was loaded"))
+    shapes._generate.cache_clear()  # Another test may have drawn the pictures.
     monkeypatch.setitem(sys.modules, module, None)
     settings = f"{changes.format(model_folder)} model.name={model_folder} run.dir={tmp_path}/run"
     assert main(["train", *flags, *settings.split()]) == 1

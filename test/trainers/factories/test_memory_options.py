@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from torchrl_llm import TransformersPolicy, compute_log_probs, use_mixed_precision
+from torchrl_llm import TransformersPolicy, compute_log_probs, use_cpu_kernels, use_mixed_precision
 from torchrl_llm.modules.capabilities import find_capabilities
 from torchrl_llm.modules.model.casting import autocast_weights
 from torchrl_llm.modules.model.weights import checkpoint_weights, write_checkpoint
@@ -144,8 +144,10 @@ def test_experts_multiply_in_bf16_in_the_sampler_and_the_learner(tokenizer, chec
     assert 1e-4 < relative_error(ours.grad, expected.grad) < 0.05
 
 
-def test_a_checkpointed_learner_keeps_no_bf16_copy_and_a_sampler_casts_once(tokenizer):
+@pytest.mark.parametrize(("route", "heads"), [("torch", 0), ("native", 1)])
+def test_a_checkpointed_learner_keeps_no_bf16_copy_and_a_sampler_casts_once(tokenizer, route, heads):
     model = use_mixed_precision(tiny_model("qwen3_moe", num_hidden_layers=4))
+    use_cpu_kernels(model, f"auto/bf16_decode:{route}")
     model.gradient_checkpointing_enable()
     find_capabilities(model), autocast_weights(model)  # Both try the model once.
     matrices = sum(one.ndim > 1 for one in model.model.layers.parameters())
@@ -154,7 +156,7 @@ def test_a_checkpointed_learner_keeps_no_bf16_copy_and_a_sampler_casts_once(toke
     assert 0 < training.most_alive <= matrices / 4
     with Watch(model) as sampling:
         TransformersPolicy(model, tokenizer, max_new_tokens=4, ignore_eos=True)(stack([row([5, 6, 7])]))
-    assert len(sampling.casts) == matrices
+    assert len(sampling.casts) == matrices + heads
 
 
 def test_compiled_layers_are_exact_and_compile_for_no_further_batch(folder, tokenizer, monkeypatch):

@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, set_seed
 
-from torchrl_llm import GRPOLoss, compute_log_probs, shard_model, use_mixed_precision
+from torchrl_llm import GRPOLoss, compute_log_probs, shard_model, use_cpu_kernels, use_mixed_precision
 from torchrl_llm.modules.capabilities import find_capabilities
 from torchrl_llm.modules.model import origin, tensor_files
 from torchrl_llm.modules.model.lazy import LazyTensor, computed
@@ -69,7 +69,12 @@ def assert_trains_alike(model, whole, rank):
     with torch.no_grad():
         found, expected = (compute_log_probs(one, stack(rows)) for one in (model, whole))
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=0)
-    # Each group has a pass of its own on both sides, so that even bf16 rounds alike.
+    # Each group has a pass of its own on both sides, so that even bf16 rounds alike. Our own route would add
+    # a whole model's gradient in place, without rounding it.
+    (
+        use_cpu_kernels(whole, "auto/bf16_weight_grad:torch"),
+        use_cpu_kernels(model, "auto/bf16_weight_grad:torch"),
+    )
     GRPOLoss(whole, micro_batch_size=2).backward(stack(rows))
     GRPOLoss(model).backward(stack(rows[2:] if rank else rows[:2]))
     gradients = [one.grad.full_tensor().flatten() for one in model.parameters() if one.requires_grad]
