@@ -36,9 +36,9 @@ def write_data(folder: Path) -> None:
     for split, own in {"eval": sets[:_HELD_OUT], "train": sets[_HELD_OUT:], "warm": sets[-_WARM:]}.items():
         lines = []
         for index, digits in enumerate(rng.sample(one, len(one)) for one in own):
-            line = {"prompt": f"What is {' + '.join(map(str, digits))}?", "answer": str(sum(digits))}
             if split == "warm":
-                line["completion"] = _completion(digits, index, rng)
-                del line["answer"]
-            lines.append(json.dumps(line))
+                target = {"completion": _completion(digits, index, rng)}
+            else:
+                target = {"answer": str(sum(digits))}
+            lines.append(json.dumps({"prompt": f"What is {' + '.join(map(str, digits))}?", **target}))
         (folder / f"{split}.jsonl").write_text("\n".join(lines) + "\n")
