@@ -33,19 +33,6 @@ def test_every_arm_has_a_valid_config_of_its_own(script, tmp_path, monkeypatch):
         load_config([*shlex.split(experiment.warm_start)[1:], "eval.every=0"])
 
 
-def test_word_problems_are_right_and_hold_their_numbers_out(tmp_path):
-    importlib.import_module("_word_problems").write_data(tmp_path)
-    numbers = {}
-    for split in ("train", "eval"):
-        rows = [json.loads(line) for line in (tmp_path / f"{split}.jsonl").read_text().splitlines()]
-        numbers[split] = [tuple(map(int, re.findall(r"\d+", row["prompt"]))) for row in rows]
-        signs = [1 if " more" in row["prompt"] else -1 for row in rows]
-        assert sum(signs) == 0
-        for row, sign, (start, change) in zip(rows, signs, numbers[split], strict=True):
-            assert int(row["answer"]) == start + sign * change
-    assert not set(numbers["train"]) & set(numbers["eval"])
-
-
 def test_box_problems_are_right_and_hold_their_numbers_out(tmp_path):
     importlib.import_module("_box_problems").write_data(tmp_path)
     numbers = {"train": set(), "eval": set()}
@@ -101,7 +88,7 @@ def test_all_runs_begin_with_one_warm_start(model_folder, tmp_path, monkeypatch)
 
 
 def test_a_supervised_arm_is_charged_for_its_samples(model_folder, tmp_path, monkeypatch):
-    lab, problems = importlib.import_module("_experiment"), importlib.import_module("_word_problems")
+    lab, problems = importlib.import_module("_experiment"), importlib.import_module("_box_problems")
     arm = "sample.prompts=64 sample.min_reward=0 sft.accuracy=true sft.eval_share=0 sft.steps=1"
     experiment = lab.Experiment(
         name="tiny",
@@ -158,7 +145,7 @@ def test_arms_are_compared_at_the_cost_that_all_have_reached(capsys):
 
 
 def test_an_experiment_tunes_on_its_own_seed_and_repeats_no_stored_run(model_folder, tmp_path, monkeypatch):
-    lab, problems = importlib.import_module("_experiment"), importlib.import_module("_word_problems")
+    lab, problems = importlib.import_module("_experiment"), importlib.import_module("_box_problems")
     experiment = lab.Experiment(
         name="tiny",
         settings=f"{problems.SETTINGS} train.steps=2 eval.prompts=2 scoring.timeout=null",

@@ -5,8 +5,6 @@ import json
 import random
 from pathlib import Path
 
-from _word_problems import _CHANGES, _NAMES, _THINGS
-
 SETTINGS = "box_problems.yaml"
 
 _RECIPE = """\
@@ -19,6 +17,12 @@ rollout: {max_new_tokens: 26}
 eval: {prompts: 128}
 """
 _HELD_OUT = 128
+_NAMES = ("Ava", "Ben", "Cleo", "Dev", "Emma", "Finn", "Gus", "Hana", "Ivan", "June")
+_THINGS = ("apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps")
+_CHANGES = {
+    1: ("buys {} more", "finds {} more", "gets {} more", "wins {} more"),
+    -1: ("gives away {}", "loses {}", "sells {}", "drops {}"),
+}
 
 
 def write_data(folder: Path) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from _figures import Panel, Run, draw, print_table
+from _records import read_record, write_records
 from _responses import digest
 
 from torchrl_llm.trainers import read_metrics
@@ -61,7 +62,7 @@ class _Runner:
         self._experiment, self._options = experiment, options
         self._folder = (options.runs / experiment.name).resolve()
         self._file = options.results / f"{experiment.name}.json"
-        self._stored: dict[str, Run] = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self._stored: dict[str, Run] = read_record(self._file)
         self._lock, self._preparing = threading.Lock(), threading.Lock()
         self._folder.mkdir(parents=True, exist_ok=True)
         options.results.mkdir(parents=True, exist_ok=True)
@@ -92,9 +93,7 @@ class _Runner:
             )
             with self._lock:
                 self._stored[key] = result
-                lines = [f"{json.dumps(key)}: {json.dumps(run)}" for key, run in self._stored.items()]
-                (draft := self._file.with_suffix(".tmp")).write_text("{\n" + ",\n".join(lines) + "\n}\n")
-                draft.replace(self._file)
+                write_records(self._file, self._stored)
         return self._stored[key]
 
     def _warm_model(self) -> Path:

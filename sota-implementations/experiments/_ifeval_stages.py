@@ -1,19 +1,14 @@
 """The stages of `ifeval_instructions.py`, and their records."""
 
 import argparse
-import json
 import shutil
 import sys
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import _ifeval_scores as scores
-import torch
 from _ifeval_examples import Answer, count_kinds, make_examples, read_answer, teacher_jobs
+from _records import gather_records, read_record, recording, shown_name, write_lines, write_records
 from _responses import Job, digest, read_responses, respond
 
 from torchrl_llm import cli, get_task
@@ -25,19 +20,6 @@ _RL = "train.lr=2e-5 eval.every=0 checkpoint.every=10 scoring.timeout=null"
 _CURVES = ("reward", "reward/answered", "response_length")
 _HELD_OUT_TOKENS = 256
 _SAMPLES = 12
-
-
-def _read(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_text()) if file.exists() else {}
-
-
-def _write_lines(file: Path, lines: list[dict[str, Any]]) -> None:
-    write_whole(file, "".join(json.dumps(line) + "\n" for line in lines))
-
-
-def _shown(name: str) -> str:
-    """A model's name in the results, without the folders that it lies in."""
-    return Path(name).name if Path(name).exists() else name
 
 
 class Pipeline:
@@ -60,29 +42,6 @@ class Pipeline:
     def _folder(self, stage: str, *settings: Any) -> Path:
         return self.root / f"{stage}-{digest(*settings)}"
 
-    @contextmanager
-    def _record(self, folder: Path, **settings: Any) -> Iterator[dict[str, Any]]:
-        """The folder's record, with a clock that is saved as it runs, so that a killed run counts too."""
-        file, began, stop = folder / "record.json", time.monotonic(), threading.Event()
-        record = {"seconds": 0} | _read(file) | settings | {"threads": torch.get_num_threads()}
-        earlier = record["seconds"]
-
-        def save() -> None:
-            write_whole(file, json.dumps(record | {"seconds": round(earlier + time.monotonic() - began)}))
-
-        def tick() -> None:
-            while not stop.wait(10):
-                save()
-
-        save()
-        (clock := threading.Thread(target=tick)).start()
-        try:
-            yield record
-        finally:
-            stop.set()
-            clock.join()
-            save()
-
     def _train(self, command: str, folder: Path, *settings: str) -> None:
         arguments = [command, "instructions", *settings, f"run.dir={folder / 'run'}", "run.resume=true"]
         if code := cli.main(arguments):
@@ -92,8 +51,8 @@ class Pipeline:
         """Scores a model on generated prompts of other topics and wordings, on which settings are chosen."""
         prompts = get_task("instructions").prompts("eval")[: self.options.held_out]
         folder = self._folder("held-out", identity, self.options.precision)
-        if prompts and _read(folder / "record.json").get("prompts") != len(prompts):
-            with self._record(folder, model=_shown(identity)) as record:
+        if prompts and read_record(folder / "record.json").get("prompts") != len(prompts):
+            with recording(folder, model=shown_name(identity)) as record:
                 jobs = [Job(one["prompt"], _HELD_OUT_TOKENS) for one in prompts]
                 responses = respond(model, jobs, folder / "responses.jsonl", self.options.precision)
                 record |= scores.describe(prompts, responses) | scores.guarded(prompts, responses)
@@ -102,7 +61,7 @@ class Pipeline:
         options, folder = self.options, self.answers_folder
         jobs, file = teacher_jobs(options.answers), folder / "responses.jsonl"
         if not {digest(job) for _, job in jobs} <= read_responses(file).keys():
-            with self._record(folder, model=_shown(options.teacher)) as record:
+            with recording(folder, model=shown_name(options.teacher)) as record:
                 # The long ones go first, so that none is left to run alone.
                 ordered = sorted((job for _, job in jobs), key=lambda job: -job.max_new_tokens)
                 sampled = respond(options.teacher, ordered, file, options.precision, temperature=0.5)
@@ -112,15 +71,13 @@ class Pipeline:
 
     def sft(self) -> None:
         options, folder = self.options, self.sft_folder
-        if not _read(folder / "record.json").get("done"):
+        if not read_record(folder / "record.json").get("done"):
             answers = self.answers()
-            shown = {"model": _shown(options.model), "settings": " ".join(self.sft_settings)}
-            with self._record(
-                folder, **shown, answers=options.answers, usable_answers=len(answers)
-            ) as record:
+            shown = {"model": shown_name(options.model), "settings": " ".join(self.sft_settings)}
+            with recording(folder, **shown, answers=options.answers, usable_answers=len(answers)) as record:
                 examples = make_examples(answers, options.examples)
                 data = folder / "examples.jsonl"
-                _write_lines(
+                write_lines(
                     data, [{"prompt": one["prompt"], "completion": one["response"]} for one in examples]
                 )
                 self._train(
@@ -134,9 +91,7 @@ class Pipeline:
         steps, folder, model = self.options.rl_steps, self.rl_folder, Path(self.models["after"])
         self.sft()
         if not model.exists():
-            with self._record(
-                folder, start=self.sft_folder.name, settings=" ".join(self.rl_settings)
-            ) as record:
+            with recording(folder, start=self.sft_folder.name, settings=" ".join(self.rl_settings)) as record:
                 start = self.sft_folder / "run/model"
                 self._train("train", folder, f"model.name={start}", *self.rl_settings, f"train.steps={steps}")
                 lines = [line for line in read_metrics(folder / "run") if "reward" in line]
@@ -160,9 +115,11 @@ class Pipeline:
         options, folder = self.options, self._ifeval_folder(name)
         chosen = prompts[: options.limit]
         jobs, file = self._jobs(chosen), folder / "responses.jsonl"
-        if _read(folder / "record.json").get("of") != (of := digest(jobs, _shown(options.embedder))):
-            shown = {"model": _shown(self.identities[name]), "max_new_tokens": options.max_new_tokens}
-            with self._record(folder, **shown) as record:
+        if read_record(folder / "record.json").get("of") != (
+            of := digest(jobs, shown_name(options.embedder))
+        ):
+            shown = {"model": shown_name(self.identities[name]), "max_new_tokens": options.max_new_tokens}
+            with recording(folder, **shown) as record:
                 responses = respond(self.models[name], jobs, file, options.precision)
                 relevance = scores.retrieval(options.embedder, prompts, responses)
                 record |= scores.describe(chosen, responses) | relevance | {"of": of}
@@ -172,7 +129,7 @@ class Pipeline:
                 key=lambda pair: pair[0]["key"],
             )
             lines = [{"key": prompt["key"], "response": one["response"]} for prompt, one in pairs]
-            _write_lines(options.results / f"ifeval-{name}.jsonl", lines)
+            write_lines(options.results / f"ifeval-{name}.jsonl", lines)
 
     def compare(self, prompts: scores.Rows) -> dict[str, Any]:
         """The trained model's gains, on the prompts that both models were given. Also writes samples."""
@@ -180,7 +137,7 @@ class Pipeline:
         for name in self.models:
             folder = self._ifeval_folder(name)
             done = read_responses(folder / "responses.jsonl")
-            jobs = self._jobs(prompts[: _read(folder / "record.json").get("prompts", 0)])
+            jobs = self._jobs(prompts[: read_record(folder / "record.json").get("prompts", 0)])
             responses[name] = [done.get(digest(job)) for job in jobs]
         for name in ("before", "larger"):
             ours, theirs = responses["after"], responses[name]
@@ -207,13 +164,11 @@ class Pipeline:
         }
 
     def report(self, prompts: scores.Rows) -> None:
-        """Gathers every folder's record, so that the time spent on dropped settings is reported too."""
         file = self.options.results / "ifeval_instructions.json"
-        records = _read(file) | {one.parent.name: _read(one) for one in self.root.glob("*/record.json")}
+        records = gather_records(file, self.root)
         if prompts:
             records["comparison"] = self.compare(prompts)
-        lines = [f"{json.dumps(name)}: {json.dumps(record)}" for name, record in sorted(records.items())]
-        write_whole(file, "{\n" + ",\n".join(lines) + "\n}\n")
+        write_records(file, dict(sorted(records.items())))
         for name, record in sorted(records.items()):
             if "mean" in record:
                 print(
