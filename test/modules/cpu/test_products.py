@@ -1,6 +1,9 @@
 """Each route to a matrix product, against float64."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -122,3 +125,26 @@ def test_a_fused_optimisers_step_reaches_the_next_pass_unannounced(tokenizer, ro
         model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+MANY_SHAPES = """
+import psutil, torch
+from torchrl_llm.modules.cpu.products import product, route_works
+
+torch.set_num_threads(1)
+assert route_works("onednn", torch.float32)
+numbers, sizes = torch.randn(1000, 64), []
+for rows in range(100, 1000):
+    product("onednn", numbers[:rows], numbers[:64])
+    sizes.append(psutil.Process().memory_info().rss)
+print(sizes[-1] - sizes[200])
+"""
+
+
+@pytest.mark.skipif(not route_works("onednn", torch.float32), reason="this torch has no oneDNN")
+def test_kernels_for_old_shapes_are_not_kept():
+    def growth(**settings):
+        plain = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+        return int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES], env=plain | settings))
+
+    assert growth() < growth(LRU_CACHE_CAPACITY="1024", ONEDNN_PRIMITIVE_CACHE_CAPACITY="1024") / 4

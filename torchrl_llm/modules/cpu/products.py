@@ -9,6 +9,7 @@ layer, the second factor is given transposed.
 """
 
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ FEW_ROWS = 96
 """Up to so many, as in decoding, much of a product's time goes into reading its weights."""
 
 _HAS_MKL = torch.backends.mkl.is_available()
+_CACHED_KERNELS = 64
 
 
 def product(route: str, left: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -64,6 +66,7 @@ def _by_library(route: str, left: Tensor, weight: Tensor, bias: Tensor | None) -
 @functools.cache
 def route_works(route: str, dtype: torch.dtype) -> bool:
     """Whether this machine has the route, and its products are right in each arrangement that is used."""
+    _limit_kernel_caches()  # No route is used before this check.
     if route == "torch" or (route == "native" and library() is None):
         return route == "torch"
     generator = torch.Generator().manual_seed(0)
@@ -77,3 +80,13 @@ def route_works(route: str, dtype: torch.dtype) -> bool:
         return False
     # The entries are about 10 in size.
     return all(error < (0.3 if dtype == torch.bfloat16 else 1e-4) for error in errors)
+
+
+def _limit_kernel_caches() -> None:
+    """oneDNN, which also has torch's bf16 products, generates a kernel for each shape, and keeps 1,024.
+
+    Nearly every pass has a new number of rows, so old kernels are of no use. But they lie between the blocks
+    that a pass frees, and the heap then grows by gigabytes. Each cache reads its variable when first used.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_KERNELS))
