@@ -139,6 +139,40 @@ IN_EVERY_TASK = [
     (0.1 + 0.2, ["\\boxed{0.3}"], ["\\boxed{0.3000001}"]),
     (1 / 7, ["\\boxed{1/7}"], ["\\boxed{1/8}"]),
     ("5 \\text{ cm}", ["\\boxed{5}", "\\boxed{5 centimetres}", "It is 5 in all."], ["\\boxed{5\\text{ km}}"]),
+    (
+        r"5 \text{ km/h}",
+        [r"\boxed{5 \text{ kilometres per hour}}", r"\boxed{5\,\mathrm{km\,h^{-1}}}", "It is 5 kph.", "5 km"],
+        [r"\boxed{5 \text{ km/s}}", "She goes 5 km a day.", "It is 5 mph."],
+    ),
+    (
+        r"5 \text{ cm}^2",
+        [r"\boxed{5 \text{ square centimetres}}", "It is 5 sq. cm in all.", "It is 5 cm². So we are done."],
+        [r"\boxed{5 \text{ cm}^3}", "It is 5 cubic cm."],
+    ),
+    (
+        r"30^\circ\text{C}",
+        [r"\boxed{30 \text{ degrees Celsius}}", r"\boxed{30^\circ}", "It is 30 °C today."],
+        [r"\boxed{30^\circ\text{F}}", "It is 30 degrees Fahrenheit."],
+    ),
+    (r"30^\circ\text{C}", ["It is 30 degrees today."], []),
+    (r"12 \text{ years old}", ["She is 12 years of age."], ["She is 12 days old."]),
+    (r"18 \text{ dollars per day}", ["She makes 18 dollars at the market every day."], []),
+    (r"4 \text{ apples left}", ["#### 4 apples remaining"], []),
+    (
+        r"24 \text{ cm}^2",
+        ["The area is 24 cm squared.", "#### 24 cm square"],
+        ["It is 24 in^2.", "It is 24 cm cubed."],
+    ),
+    (r"5 \text{ in}^2", ["It is 5 in^2.", r"\boxed{5 \text{ square inches}}"], ["It is 5 square feet."]),
+    (r"9.8 \text{ m/s}^2", ["It is 9.8 meters per second squared."], []),
+    (0.5, ["#### 1/2, or half", "#### 50%, or a half"], ["#### 1/2, or a quarter"]),
+    (12, ["#### 12, or twelve"], ["#### 12 or thirteen"]),
+    (-5, ["#### minus 5", "The answer is minus 5."], ["Take 10 minus 5."]),
+    (
+        5,
+        ["#### 5 hats, one for each child"],
+        ["#### minus 5", "#### 5 and a half", "<answer>It is 5 or six.</answer>"],
+    ),
     ("x = 5", ["\\boxed{5}", "\\boxed{x=5.0}", "That gives 5."], ["\\boxed{x = 6}"]),
     (
         18,
@@ -202,6 +236,9 @@ IN_CUSTOM = [
     ("12 Angry Men", ["12 angry men"], ["12", "12 Monkeys"]),
     ("3 pm", ["3 p.m."], ["3 am", "It is at 3 am."]),
     ("4 apples", ["\\boxed{4}"], ["4 oranges"]),
+    ("4th of July", ["4th July", "The 4th of July"], ["4th of June"]),
+    ("3 days after", ["\\boxed{3 days}"], ["\\boxed{3 days before}"]),
+    ("5 mg/L", ["5 milligrams per litre"], ["5 mg/kg"]),
     ("salt and pepper", ["Salt and pepper."], ["salt or pepper"]),
     ("2024-01-05", ["2024-01-05"], ["2024-02-05", "5"]),
     ("C++", ["c++"], ["C"]),
@@ -291,3 +328,14 @@ def test_the_format_bonus_orders_right_answers_and_never_wrong_ones(name, mark, 
     ]
     scores = RewardRunner(task.rewards, weights=task.weights).score(samples, [0] * 5)
     assert [score.reward for score in scores] == [0, 0, 0, 1, 1.1]
+
+
+@pytest.mark.parametrize(
+    ("name", "response"),
+    [("gsm8k", "So \\boxed{\\$20}.\n#### %s"), ("math", "<answer>20.0</answer> \\boxed{%s}")],
+)
+def test_a_wrong_answer_in_the_format_that_was_asked_for_earns_no_bonus(name, response):
+    task, row = get_task(name), {"prompt": "q", "answer": 20}
+    samples = [make_row_sample(row | {"response": response % one}, task.thinking) for one in (20, 99)]
+    scores = RewardRunner(task.rewards, weights=task.weights).score(samples, [0] * 2)
+    assert [score.reward for score in scores] == [1.1, 1]

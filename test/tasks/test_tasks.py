@@ -121,6 +121,13 @@ def test_math_answers_are_compared_as_mathematics(response, answer, right):
     [
         ("<answer>(6 - 2) * 5</answer>", True),
         ("<answer>5 \\times (6 - 2) = 20</answer>", True),
+        (r"<answer>\(\left(6 - 2\right) \cdot 5\)</answer>", True),
+        (r"<answer>\boxed{(6 - 2) * 5}</answer>", True),
+        (r"<answer>(6 - 2) * 5 = \boxed{20}</answer>", True),
+        (r"<answer>\boxed{(6 - 2) * 5 = 20}</answer>", True),
+        (r"<answer>\boxed{5*(6-2)} = 20</answer>", True),
+        (r"<answer>6 + 2 + 5 = \boxed{20}</answer>", False),
+        (r"\textbf{5*(6-2)}", True),
         ("r</think>So 5*(6-2) = 20.", True),
         ("<answer>20</answer>", False),
         ("<answer>6 + 2 + 5 = 20</answer>", False),
@@ -133,6 +140,13 @@ def test_math_answers_are_compared_as_mathematics(response, answer, right):
 )
 def test_countdown_needs_each_number_once_and_the_target(response, right):
     assert get_task("countdown").correct(response, 20, [2, 5, 6]) is right
+
+
+def test_countdown_reads_latex_fractions():
+    correct = get_task("countdown").correct
+    assert correct(r"<answer>\frac{48}{2} + 1</answer>", 25, [48, 2, 1])
+    assert correct(r"So \[\dfrac{48}{\frac{6}{2}} = 16\]", 16, [48, 6, 2])
+    assert not correct(r"<answer>\frac{48}{2 + 1}</answer>", 25, [48, 2, 1])
 
 
 def test_countdown_puzzles_can_be_solved_and_are_held_out():

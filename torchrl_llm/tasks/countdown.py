@@ -14,11 +14,14 @@ from typing import Any
 from ..rewards.answers import after_reasoning, marked_answers
 from ..rewards.grading.quantities import last_number
 from ..utils.arithmetic import evaluate, plain_expression
-from .task import Prompts, Task, follows_format
+from .task import Prompts, Task, follows_format, texts_to_grade
 
 _HELD_OUT = 512
 _TRAINING = 8192
-_LATEX = {"\\times": "*", "\\cdot": "*", "\\div": "/", "\\left": "", "\\right": "", "$": "", "`": ""}
+_LATEX = {"\\times": "*", "\\cdot": "*", "\\div": "/"}
+_LAYOUT = re.compile(r"\\(?:left|right|[][(),;! ])|[$`]")
+# With these, a box becomes a pair of brackets, and a fraction a division.
+_BRACES = {r"\\boxed\{": "((", r"\\[dt]?frac\{": "((", r"\}\{": ")/(", r"\}": "))"}
 _EXPRESSION = re.compile(r"[(\d][\d+\-*/(). ]*")
 
 
@@ -70,7 +73,18 @@ def _target(answer: Any) -> Fraction:
 def _without_latex(text: str) -> str:
     for latex, plain in _LATEX.items():
         text = text.replace(latex, plain)
+    text = _LAYOUT.sub("", text).strip()
+    if text.startswith("\\boxed{") and text.endswith("}") and text.count("\\boxed") == 1:
+        text = text.removeprefix("\\boxed{")[:-1]  # It may hold both sides of an equation.
+    if "frac{" in text or "boxed{" in text:
+        for pattern, plain in _BRACES.items():
+            text = re.sub(pattern, plain, text)
     return plain_expression(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    """Of an equation's sides, the expression is the one with the most numbers, or else the longest."""
+    return len(re.findall(r"\d+", text)), len(text)
 
 
 def _solves(expression: str, numbers: list[int], target: Any) -> bool:
@@ -93,7 +107,7 @@ def correct(response: str, answer: Any, numbers: Any) -> bool:
         (True, False)
     """
     final = after_reasoning(response)
-    given = {max(_without_latex(marked).split("="), key=len) for marked in marked_answers(final)}
+    given = {max(_without_latex(marked).split("="), key=_size) for marked in marked_answers(final)}
     if not given:
         last_line = _without_latex(final.strip().rpartition("\n")[2])
         given = {max(_EXPRESSION.findall(last_line), key=len, default="").rstrip(". ")}
@@ -106,10 +120,11 @@ def format_bonus(
     response: str | None = None,
     answer: Any = None,
     numbers: Any = None,
+    final_answer: str | None = None,
 ) -> bool:
     """Whether the response is right and follows the format. Without `response`, only the format counts."""
-    return follows_format(well_formed, finish_reason) and (
-        response is None or correct(response, answer, numbers)
+    return follows_format(well_formed, finish_reason) and all(
+        correct(text, answer, numbers) for text in texts_to_grade(response, final_answer)
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ..rewards.grading.grader import Grader
 from ..rewards.grading.notation import items_of, tidy
 from ..rewards.grading.quantities import Quantity, last_number, read_quantity, stated_quantity
-from .task import Task, follows_format
+from .task import Task, follows_format, texts_to_grade
 
 
 class _NumberGrader(Grader):
@@ -36,10 +36,16 @@ def correct(response: str, answer: Any) -> bool:
 
 
 def format_bonus(
-    well_formed: bool, finish_reason: str | None, response: str | None = None, answer: Any = None
+    well_formed: bool,
+    finish_reason: str | None,
+    response: str | None = None,
+    answer: Any = None,
+    final_answer: str | None = None,
 ) -> bool:
     """Whether the response is right and follows the format. Without `response`, only the format counts."""
-    return follows_format(well_formed, finish_reason) and (response is None or correct(response, answer))
+    return follows_format(well_formed, finish_reason) and all(
+        correct(text, answer) for text in texts_to_grade(response, final_answer)
+    )
 
 
 def _check(prompt: Mapping[str, Any]) -> None:

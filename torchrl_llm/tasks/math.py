@@ -18,14 +18,14 @@ from ..rewards.grading.notation import items_of, tidy, without_fonts
 from ..rewards.grading.quantities import (
     EQUALS,
     Quantity,
-    is_unit,
     last_number,
     read_quantity,
     stated_quantity,
     with_exact_numbers,
 )
+from ..rewards.grading.units import is_unit
 from ..utils.checks import require_extra
-from .task import Task, follows_format, require_answer
+from .task import Task, follows_format, require_answer, texts_to_grade
 
 # Parsing LaTeX takes more than linear time, so only this much of a response is parsed.
 _LONGEST_ANSWER = 500
@@ -195,10 +195,16 @@ def correct(response: str, answer: Any) -> bool:
 
 
 def format_bonus(
-    well_formed: bool, finish_reason: str | None, response: str | None = None, answer: Any = None
+    well_formed: bool,
+    finish_reason: str | None,
+    response: str | None = None,
+    answer: Any = None,
+    final_answer: str | None = None,
 ) -> bool:
     """Whether the response is right and follows the format. Without `response`, only the format counts."""
-    return follows_format(well_formed, finish_reason) and (response is None or correct(response, answer))
+    return follows_format(well_formed, finish_reason) and all(
+        correct(text, answer) for text in texts_to_grade(response, final_answer)
+    )
 
 
 def _check(prompt: Mapping[str, Any]) -> None:

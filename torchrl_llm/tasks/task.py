@@ -20,6 +20,13 @@ def follows_format(well_formed: bool, finish_reason: str | None) -> bool:
     return well_formed and finish_reason != "length"
 
 
+def texts_to_grade(response: str | None, final_answer: str | None) -> list[str]:
+    """What must be right for a format bonus. The verdict may rest on another mark than the one asked for."""
+    if response is None:
+        return []
+    return [response] if final_answer is None else [response, f"<answer>{final_answer}</answer>"]
+
+
 def require_answer(prompt: Mapping[str, Any]) -> None:
     if prompt.get("answer") is None or not str(prompt["answer"]).strip():
         raise ValueError("it has no answer: name the column with data.answer_column, or give your own reward")

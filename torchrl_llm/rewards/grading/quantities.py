@@ -11,6 +11,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 from .notation import tidy, trimmed, without_fonts
+from .units import UNIT, is_unit, unit_words, without_exponents
 
 LONGEST_NUMBER = 1000
 
@@ -18,7 +19,7 @@ _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 
 _DIGITS = r"(?:\d++(?:,\d++)*+(?:\.\d++)?|(?<![\w.])\.\d++)"
 _POWER = r"10 ?(?:\^|\*\*) ?(?:\{ ?[-+]? ?\d++ ?\}|\([-+]?\d++\)|[-+]?\d++)"
 _NUMBER = re.compile(
-    rf"""(?P<minus>(?<![\w)}}])-|\b[Nn]egative[ ])?
+    rf"""(?P<minus>(?<![\w)}}])-|(?:\b[Nn]egative|(?:^|(?<=\bis[ ]))[Mm]inus)[ ])?
     (?:(?:(?P<whole>\d++)[ ]?)?\\frac\{{[ ]?(?P<top>-?{_DIGITS})[ ]?\}}\{{[ ]?(?P<bottom>-?{_DIGITS})[ ]?\}}
       |(?P<mixed>\d++[ ]\d++/\d++)
       |(?P<start>\d*+\.\d*+)\\(?:overline|bar)\{{(?P<period>\d++)\}}
@@ -31,18 +32,7 @@ _NUMBER = re.compile(
 )
 _VALID_DIGITS = re.compile(r"-?([1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3}|\d*)(\.\d+)?")
 
-# Each entry has the names of one unit, in the singular.
-_UNIT_NAMES = (
-    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre kph kmh, "
-    "in inch inche, ft foot feet, yd yard, mi mile mph, mg milligram, g gram, kg kilogram kilo, lb pound, "
-    "oz ounce, ml milliliter millilitre, l liter litre, gal gallon, ms millisecond, s sec second, "
-    "min minute, h hr hour, day, week, month, yr year, ° deg degree, rad radian, dollar usd, cent, am, pm, "
-    "hz hertz, ohm, μm micron micrometer micrometre, unit, st nd rd th"
-)
-_UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split(", ") for name in names.split()}
-_UNIT = re.compile(r"(?:(?:square|sq\.?|cubic) )?(°|[ap]\.m\b|[^\W\d_]+)")
 _WORDS = re.compile(r"(?:[^\W\d_]|[ ./°'&-])*")
-_UNIT_POWER = re.compile(r"(?<![^\W\d])([^\W\d_]+)\^(?:[23]|\{-?[123]\})(?!\d)")
 _OPERATIONS = re.compile(r"\b(?:pi|sqrt|log|ln|exp|sin|cos|tan|squared|cubed|factorial)\b")
 _LONE_LETTER = re.compile(r"(?<![\w.'/])(?!a [a-z]{2})[a-zX-Z](?![\w.']|-[a-z]{2})|/[a-z]\b(?<![sh])")
 # With one of these beside it, a number is only a piece of an expression.
@@ -51,6 +41,12 @@ _BOUND_BEFORE = re.compile(r"\bthan $")
 _PIECE_AFTER = re.compile(r" ?(?:\^|\\(?:pi|sqrt)(?![a-z]))|\}\{")
 _VARIABLES = ("ab", "bc", "ac", "abc", "mn", "xy", "xz", "yz", "xyz", "pi")
 _CHOICES = re.compile(r"\b(?:or|and)\b|;|, ")
+_COUNTING = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+)
+_SPELLED = {word: Fraction(value) for value, word in enumerate(_COUNTING.split())}
+_SPELLED |= {"half": Fraction(1, 2), "quarter": Fraction(1, 4)}
 EQUALS = re.compile(r"(?<![<>!])=|\\approx|≈")
 
 
@@ -61,21 +57,21 @@ class Quantity:
     Attributes:
         value: what stands before any percent sign.
         is_percentage: a percent sign, or the word, follows it.
-        unit: the first word after it, with one name for a unit that has several. It may be empty.
+        unit: the words after it, with one name for a unit that has several: `("km", "h")`. It may be empty.
         last_place: the worth of its last digit, if it is a decimal long enough to stand for a rounded value.
     """
 
     value: Fraction
     is_percentage: bool = False
-    unit: str = ""
+    unit: tuple[str, ...] = ()
     last_place: Fraction | None = None
 
     def __str__(self) -> str:
         return f"{self.value}{'%' * self.is_percentage}"
 
     def equals(self, other: "Quantity") -> bool:
-        """A unit or a percent sign may be left out, so 35% equals both 35 and 0.35. Two units must agree."""
-        if self.unit and other.unit and self.unit != other.unit:
+        """A percent sign may be left out, so 35% equals both 35 and 0.35. So may a unit, or its end."""
+        if any(one != another for one, another in zip(self.unit, other.unit, strict=False)):
             return False
         pairs = [(self, other)]
         if self.is_percentage != other.is_percentage:
@@ -110,14 +106,16 @@ def read_quantity(text: str, algebra: bool = False) -> Quantity | None:
     if len(text) > LONGEST_NUMBER:
         return None
     algebra = algebra and not re.search(r"[\d}] ?\\text\{", text)  # Upright letters are a unit.
-    text = re.sub(r"^\+ ?|(?<=^-) | (?=/ ?\d)|(?<=\d/) |(?<=\d /) ", "", _plain(trimmed(without_fonts(text))))
+    text = re.sub(
+        r"^\+ ?|(?<=^-) | (?=/ ?\d)|(?<=\d/) |(?<=\d /) ", "", without_exponents(trimmed(without_fonts(text)))
+    )
     text = re.sub(r"^-?[1-9]\d{0,2}(?: \d{3})+(?![\d/])", lambda digits: digits[0].replace(" ", ""), text)
     match = _NUMBER.match(text)
     if not match or (found := _in_context(match, algebra)) is None:
         return None
     if not (rest := text[match.end() :].strip()) or (found.unit and _WORDS.fullmatch(rest)):
         return None if _OPERATIONS.search(rest) or (algebra and re.match(r"\w \w\b", rest)) else found
-    word = _UNIT.match(rest)
+    word = UNIT.match(rest)
     if (
         word
         and len(word[1]) > 2
@@ -125,7 +123,7 @@ def read_quantity(text: str, algebra: bool = False) -> Quantity | None:
         and _are_words(rest)
         and not _CHOICES.search(rest)
     ):
-        return replace(found, unit=word[1].casefold().removesuffix("s"))
+        return replace(found, unit=unit_words(rest))
     return None
 
 
@@ -134,7 +132,7 @@ def stated_quantity(text: str) -> Quantity | None:
     if (whole := read_quantity(text)) is not None or len(text) > LONGEST_NUMBER:
         return whole
     found = []
-    for choice in _CHOICES.split(_plain(without_fonts(text))):
+    for choice in _CHOICES.split(without_exponents(without_fonts(text))):
         side = EQUALS.split(choice)[-1].strip()
         if (quantity := read_quantity(side)) is not None:
             found.append(quantity)
@@ -146,7 +144,14 @@ def stated_quantity(text: str) -> Quantity | None:
             if quantity is None or not _are_words(re.sub(r"[][:,*()\"]|(?<=\w)!", " ", rest), quantity.unit):
                 return None
             found.append(quantity)
+        elif found and _spells_another(side, found[0]):  # As in "18 and a half".
+            return None
     return found[0] if found and all(one.value == found[0].value for one in found) else None
+
+
+def _spells_another(text: str, quantity: Quantity) -> bool:
+    value = _SPELLED.get(text.casefold().removeprefix("a ").rstrip("."))
+    return value is not None and not quantity.equals(Quantity(value))
 
 
 def exact_half(text: str) -> Quantity | None:
@@ -171,7 +176,9 @@ def last_number(text: str) -> Quantity | None:
     if (digit := re.search(r"[\d¼-¾⅐-⅞]", text[::-1])) is None:
         return None
     end = len(text) - digit.start()
-    near = _plain(without_fonts(tidy(text[max(0, end - 2 * LONGEST_NUMBER) : end + 40].replace("\n", " ¶ "))))
+    near = without_exponents(
+        without_fonts(tidy(text[max(0, end - 2 * LONGEST_NUMBER) : end + 40].replace("\n", " ¶ ")))
+    )
     matches = list(_NUMBER.finditer(near))
     return _in_context(matches[-1]) if matches else None
 
@@ -189,21 +196,7 @@ def with_exact_numbers(text: str) -> str:
     return re.sub(r"(?:\d++(?:\.\d++)?|\.\d++)(?:[eE][-+]?\d++)?", exact, text)
 
 
-def is_unit(word: str) -> bool:
-    return bool(_unit_name(word))
-
-
-def _unit_name(word: str) -> str:
-    word = word.casefold().replace(".", "")
-    return _UNITS.get(word) or _UNITS.get(word.removesuffix("s"), "")
-
-
-def _plain(text: str) -> str:
-    """Without the exponents of units, so that the 2 of cm^2 is not taken for a number."""
-    return _UNIT_POWER.sub(lambda match: match[1] if is_unit(match[1]) else match[0], text)
-
-
-def _are_words(text: str, unit: str = "") -> bool:
+def _are_words(text: str, unit: tuple[str, ...] = ()) -> bool:
     has_variable = not unit and _LONE_LETTER.search(text)
     return bool(_WORDS.fullmatch(text)) and not has_variable and not _OPERATIONS.search(text)
 
@@ -215,14 +208,14 @@ def _in_context(match: re.Match[str], algebra: bool = False) -> Quantity | None:
         return None
     if _BOUND_BEFORE.search(before):
         return None
-    word = _UNIT.match(after.lstrip())
-    unit = _unit_name(word[1]) if word else ""
+    word = UNIT.match(after.lstrip())
+    unit = unit_words(after) if word and is_unit(word[1]) else ()
     if attached := re.match(r"[a-zA-Z]{1,3}(?![a-zA-Z])", after):
         is_variable = len(attached[0]) == 1 or attached[0] in _VARIABLES
         if (algebra and (is_variable or not unit)) or (is_variable and not unit):
             return None
-    elif word and word[1] == "in" and re.match(r" in \w", after):  # As in "5 in all".
-        unit = ""
+    elif word and word[1] == "in" and re.match(r" in (?!(?:sqr|cub)\b)\w", after):  # As in "5 in all".
+        unit = ()
     try:
         value, last_place = _value(match)
     except (ValueError, ZeroDivisionError):
