@@ -17,7 +17,7 @@ reasoning_gym = pytest.importorskip("reasoning_gym")
 
 @pytest.mark.parametrize("name", ["leg_counting", "graph_color", "sudoku", "jugs", "calendar_arithmetic"])
 def test_questions_and_scores_are_the_librarys_own(name):
-    task = get_task(f"reasoning_gym:{name}", {"size": 2, "eval_size": 1, "seed": 5})
+    task = get_task(f"reasoning_gym:{name}", {"train_size": 2, "eval_size": 1, "seed": 5})
     dataset = reasoning_gym.create_dataset(name, seed=5, size=3)
     score = pickle.loads(pickle.dumps(task.rewards["score"]))
     for row, entry in zip(load_prompts(task.prompts("eval") + task.prompts()), dataset, strict=True):
@@ -43,14 +43,14 @@ def test_no_held_out_question_is_trained_on_though_seeds_repeat_them():
 
     held_out, training = questions("eval"), questions("train")
     assert len(held_out) + len(training) == len({*held_out, *training}) == 100
-    assert held_out == questions("eval", size=7)
+    assert held_out == questions("eval", train_size=7)
     with pytest.raises(ValueError, match="only 100 different questions"):
         questions("train", eval_size=2000)
 
 
 def test_generating_leaves_the_global_generators_alone():
     before = random.getstate(), np.random.get_state()[1].tolist()
-    task = get_task("reasoning_gym:list_functions", {"size": 3, "eval_size": 1})
+    task = get_task("reasoning_gym:list_functions", {"train_size": 3, "eval_size": 1})
     assert task.prompts() == task.prompts()
     get_task("reasoning_gym:pool_matrix", {"eval_size": 1}).prompts("eval")
     assert before == (random.getstate(), np.random.get_state()[1].tolist())
@@ -71,9 +71,9 @@ def test_every_scorer_that_evaluates_an_answer_is_refused():
         ("task=reasoning_gym:leg_count", "nearest is 'leg_counting'"),
         ("task=reasoning_gym:gcd task_options.max_valeu=3", "nearest is 'max_value'"),
         ("task=reasoning_gym:gcd task_options.max_value=0", "cannot take these task_options"),
-        ("task=reasoning_gym:gcd task_options.size=0", "task_options.size must be"),
+        ("task=reasoning_gym:gcd task_options.train_size=0", "task_options.train_size must be"),
         ("task=gym:gcd", "LIBRARY:NAME for one of"),
-        ("task=demo task_options.size=3", "task_options.size has no effect"),
+        ("task=demo task_options.train_size=3", "task_options.train_size has no effect"),
     ],
 )
 def test_mistakes_are_named(arguments, message):
@@ -82,9 +82,9 @@ def test_mistakes_are_named(arguments, message):
 
 
 def test_a_recipes_options_go_with_its_task():
-    assert load_config(["reasoning_gym", "task_options.size=9"]).task_options["max_digits"] == 1
-    other = load_config(["reasoning_gym", "task_options.size=9", "task=reasoning_gym:gcd"])
-    assert other.task_options == {"size": 9}
+    assert load_config(["reasoning_gym", "task_options.train_size=9"]).task_options["max_digits"] == 1
+    other = load_config(["reasoning_gym", "task_options.train_size=9", "task=reasoning_gym:gcd"])
+    assert other.task_options == {"train_size": 9}
 
 
 def test_the_recipe_trains_and_resumes_with_its_scorer_in_another_process(model_folder, tmp_path):

@@ -26,6 +26,12 @@ def episodes(tokenizer, task, *scripts):
     return [[row for row in batch if row["prompt_id"] == index] for index in range(len(scripts))]
 
 
+def test_a_games_own_size_is_not_taken_for_the_number_of_seeds():
+    task = get_task("textarena:LightsOut-v0", {"size": 3, "train_size": 7})
+    (game := task.interaction()).reset(task.prompts()[0])
+    assert (len(task.prompts()), game._env.size) == (7, 3)
+
+
 def test_a_turn_shows_only_the_news_and_invalid_moves_are_the_games_to_punish(tokenizer):
     secret = random.Random(0).randint(1, 20)
     task = get_task("textarena:GuessTheNumber-v0")

@@ -19,11 +19,11 @@ _random_lock = threading.RLock()
 
 
 def take_splits(options: dict[str, Any]) -> dict[str, range]:
-    """Remove the options `size` and `eval_size`, and return the numbers of each split's problems.
+    """Remove the options `train_size` and `eval_size`, and return the numbers of each split's problems.
 
-    The held-out ones come first, so that they do not depend on `size`.
+    The held-out ones come first, so that they do not depend on `train_size`.
     """
-    check_count("task_options.size", size := options.pop("size", 2048))
+    check_count("task_options.train_size", size := options.pop("train_size", 2048))
     check_count("task_options.eval_size", held_out := options.pop("eval_size", 256))
     return {"train": range(held_out, held_out + size), "eval": range(held_out)}
 

@@ -19,7 +19,7 @@ def make_task(url: str, options: Mapping[str, Any]) -> Task:
     require_extra("openenv", f"task=openenv:{url}")
     if not re.match(r"https?://[^/]", url):
         raise ValueError(f"task=openenv:URL needs a server's http or https address, not {url!r}")
-    check_options(f"openenv:{url}", options, ["action", "observation", "size", "eval_size"])
+    check_options(f"openenv:{url}", options, ["action", "observation", "train_size", "eval_size"])
     url, settings = url.rstrip("/"), dict(options)
     splits = take_splits(settings)
     functions = {name: find_function(f"task_options.{name}", given) for name, given in settings.items()}

@@ -37,7 +37,7 @@ def make_task(name: str, options: Mapping[str, Any]) -> Task:
     if name not in DATASETS:
         raise ValueError(f"reasoning-gym has no task {name!r}{suggestion(name, DATASETS)}")
     fields = [field.name for field in dataclasses.fields(DATASETS[name][1])]
-    check_options(f"reasoning_gym:{name}", options, {*fields, "size", "eval_size"})
+    check_options(f"reasoning_gym:{name}", options, {*fields, "train_size", "eval_size"} - {"size"})
     settings = {"seed": 0, **options}
     splits = take_splits(settings)
     check_count("task_options.seed", settings["seed"], minimum=0)

@@ -33,8 +33,8 @@ def trl_task(
     Args:
         environment: the class, `"file.py:Class"` or `"package.module:Class"`.
         rewards: TRL's reward functions that ask for `environments`. Each call has a list of one episode.
-        options: the arguments of the class, and `size` and `eval_size`: how many empty prompts there are to
-            train on and to hold out, for a class whose `reset` sets the problem.
+        options: the arguments of the class, and `train_size` and `eval_size`: how many empty prompts there
+            are to train on and to hold out, for a class whose `reset` sets the problem.
 
     Example:
         >>> from torchrl_llm import trl_task

@@ -242,7 +242,7 @@ class Config:
     task: str = "demo"
     """The prompts and their rewards: a name, `LIBRARY:NAME` or `file.py:NAME`. See docs/tasks.md."""
     task_options: dict[str, Any] = field(default_factory=dict)
-    """The settings of another library's task, as in `task_options.size=500`. See docs/environments.md."""
+    """The settings of another library's task, as in `task_options.seed=1`. See docs/environments.md."""
     reward: str | None = None
     """A `file.py:function` or `judge`, or several with commas, in place of the task's reward."""
     tools: list[str] = field(default_factory=list)
