@@ -157,6 +157,31 @@ def test_a_template_fills_columns_and_adds_a_system_prompt_and_examples(tokenize
     ]
 
 
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"Option A": "x", "meta": {"topic": "y"}}, "q x y {Option A} {Option B} {{Option B}}"),
+        ({"Option A": 0, "meta.topic": False}, "q 0 False {Option A} {Option B} {{Option B}}"),
+        *(
+            ({"Option A": empty, "meta": meta}, "q   {Option A} {Option B} {{Option B}}")
+            for empty in (None, float("nan"), "")
+            for meta in (empty, {"topic": empty})
+        ),
+    ],
+)
+def test_a_template_takes_any_columns_name_and_gives_no_text_for_a_null(tokenizer, columns, expected):
+    template = PromptTemplate("{prompt} {Option A} {meta.topic} {{Option A}} {Option B} {{Option B}}")
+    assert first_messages(tokenizer, {"prompt": "q", **columns}, template) == [("user", expected)]
+
+
+def test_a_dotted_name_is_text_unless_its_column_holds_a_dict(tokenizer):
+    template = PromptTemplate("{prompt} {user.name}")
+    assert first_messages(tokenizer, {"prompt": "q", "user": "Ann"}, template) == [("user", "q {user.name}")]
+    for user, cause in [({"nmae": "Ann"}, "only the fields nmae"), ('{"name": "Ann"}', "no fields")]:
+        with pytest.raises(ValueError, match=cause):
+            first_messages(tokenizer, {"prompt": "q", "user": user}, template)
+
+
 def test_templates_apply_in_order_once_and_keep_a_prompts_own_system_message(tokenizer):
     prompt = {"prompt": [{"role": "system", "content": "own"}, {"role": "user", "content": "q"}]}
     templates = Compose(PromptTemplate("({prompt})", system="S"), PromptTemplate("[{prompt}]"))
@@ -170,6 +195,7 @@ def test_templates_apply_in_order_once_and_keep_a_prompts_own_system_message(tok
     [
         ("{prompt} {levle}", "only the columns"),
         ("{prompt} {answer}", "show the model"),
+        ("{prompt} {answer.text}", "show the model"),
         ("x", "no placeholder"),
     ],
 )

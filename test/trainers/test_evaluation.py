@@ -89,6 +89,13 @@ def test_held_out_prompts_with_one_text_bring_a_warning(file_of):
         assert len(data.load_held_out(load_config(["task=custom", f"data.eval={file_of(rows)}"]))) == 12
 
 
+def test_a_column_of_the_template_must_be_in_both_files(file_of):
+    training = file_of([{"prompt": "p", "answer": 1, "Option A": "x"}], "training")
+    held_out = file_of([{"prompt": "q", "answer": 1}])
+    with pytest.raises(ValueError, match=r"\{Option A\}, but the held-out prompts lack"):
+        splits(f"data.train={training}", f"data.eval={held_out}", "prompt.template='{prompt} {Option A}'")
+
+
 def test_another_file_may_describe_a_held_out_problem_with_other_columns(file_of):
     held_out = file_of([{"prompt": "p0", "answer": "1e9", "level": 3}], "held_out")
     training, _ = splits(f"data.train={file_of(repeated(2, 2))}", f"data.eval={held_out}")

@@ -94,6 +94,14 @@ def tokens_of(tokenizer, text):
     )
 
 
+def test_the_longest_prompt_counts_the_fields_that_the_template_shows(tokenizer):
+    config = load_config(
+        ["task=custom", "prompt.template='{meta.text} {prompt}'", "data.max_prompt_tokens=null"]
+    )
+    prompts = [{"prompt": "q", "answer": "1", "meta": {"text": "x" * size}} for size in (900, 1, 1)]
+    assert longest_prompt(config, tokenizer, prompts, enough=200) > 900
+
+
 def test_the_longest_prompt_need_not_be_the_largest(tokenizer):
     # "he" is one token, so the 150 prompts with the most bytes are not the longest.
     prompts = [{"prompt": "he" * 40, "note": ""}] * 150 + [{"prompt": "x", "note": "é" * 16}]

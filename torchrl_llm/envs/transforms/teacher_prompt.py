@@ -7,10 +7,11 @@ from tensordict import TensorDictBase
 from torchrl.data import Composite, NonTensor
 
 from ...data.images.messages import as_parts, as_text, images_in
+from ...data.prompts.layouts import is_missing
 from ...data.rows import TEACHER_CONTEXT, read, rows_of, write_object
 from ...modules.attention.tree import common_length
 from .base import LLMTransform, TurnTransform, transforms_of
-from .templates import columns_in, fill
+from .templates import columns_in, fill, value_or_none
 
 
 class TeacherPrompt(LLMTransform):
@@ -81,7 +82,10 @@ class TeacherPrompt(LLMTransform):
 
 
 def check_teachers_columns(template: str, prompts: Sequence[Mapping[str, Any]], first: int = 1) -> None:
-    """Refuse a prompt for which the teacher would be shown nothing, or the word None."""
-    for name in sorted(columns_in(template)):
-        for number in (number for number, one in enumerate(prompts, first) if one.get(name) in (None, "")):
-            raise ValueError(f"the teacher's template has {{{name}}}, but prompt {number} has no such value")
+    """Refuse a prompt for which the teacher would be shown nothing."""
+    for number, prompt in enumerate(prompts, first):
+        for name in sorted(columns_in(template, prompt)):
+            if is_missing(value_or_none(name, prompt)):
+                raise ValueError(
+                    f"the teacher's template has {{{name}}}, but prompt {number} has no such value"
+                )

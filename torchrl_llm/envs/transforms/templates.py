@@ -10,13 +10,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...data.images.messages import COLUMNS, column_images, mark_of
-from ...data.prompts.layouts import check_encodable
+from ...data.prompts.layouts import check_encodable, is_missing
 from ...rewards.answers import FORMATS, ParsedResponse, parse
 from ...utils.checks import check_choice
 from ..chat import Draft
 from .base import LLMTransform
 
-_PLACEHOLDER = re.compile(r"\{\{([^\W\d]\w*)\}\}|\{([^\W\d]\w*)\}")
+_PLACEHOLDER = re.compile(r"\{\{([^\W\d][^{}\n]*)\}\}|\{([^\W\d][^{}\n]*)\}")
+_WORD = re.compile(r"\w+")
+_PATH = re.compile(r"\w+(?:\.\w+)+")
 _INSTRUCTIONS = {
     "tags": "Reason inside <think> and </think>, then give only the answer inside <answer> and </answer>.",
     "boxed": "Work it out step by step, and put the final answer in \\boxed{}.",
@@ -31,6 +33,7 @@ class PromptTemplate(LLMTransform):
 
     Args:
         template: `{prompt}` is the message's text, and `{name}` is another of the prompt's columns.
+            `{name.field}` is a field of a column that holds a dict. A null value gives no text.
             `{{name}}` gives a literal `{name}`. All other braces are text, as in `\boxed{}`.
         system: a system prompt, without placeholders. A prompt's own system message follows it, after a blank
             line.
@@ -61,8 +64,8 @@ class PromptTemplate(LLMTransform):
         **chat_options: Any,
     ) -> None:
         super().__init__()
-        names = columns_in(template)
-        if "answer" in names:
+        names = columns_in(template, {"answer": {}})
+        if "answer" in (name.partition(".")[0] for name in names):
             raise ValueError(
                 "{answer} would show the model the answer: write {{answer}} for those characters"
             )
@@ -92,26 +95,58 @@ class PromptTemplate(LLMTransform):
         draft.messages = opening + messages
 
 
-def columns_in(template: str) -> set[str]:
-    return {match[2] for match in _PLACEHOLDER.finditer(template)} - {None}
+def _is_placeholder(name: str, values: Mapping[str, Any]) -> bool:
+    """One word in braces always is. Other text is only if it names a column, or a field of one."""
+    if _WORD.fullmatch(name) or name in values:
+        return True
+    outer = values.get(name.partition(".")[0], False)
+    # A table has a dict as JSON, for which `value_of` gives an error.
+    has_fields = isinstance(outer, Mapping) or is_missing(outer) or str(outer).startswith("{")
+    return has_fields and bool(_PATH.fullmatch(name))
+
+
+def columns_in(template: str, values: Mapping[str, Any] | None = None) -> set[str]:
+    """The names of the template's placeholders, for a prompt that has these values."""
+    names = (match[2] for match in _PLACEHOLDER.finditer(template))
+    return {name for name in names if name and _is_placeholder(name, values or {})}
+
+
+def value_of(name: str, values: Mapping[str, Any]) -> Any:
+    """A column's value or, for `a.b`, the field `b` of the column `a`."""
+    found: Any = values
+    for part in [name] if name in values else name.split("."):
+        if is_missing(found):
+            break
+        known = found if isinstance(found, Mapping) else {}
+        if part not in known:
+            kind = "the columns" if found is values else "the fields"
+            has = f"only {kind} {', '.join(map(str, known))}" if known else "no fields there"
+            raise ValueError(
+                f"the template has {{{name}}}, but a prompt has {has}: "
+                f"write {{{{{name}}}}} for those characters"
+            )
+        found = found[part]
+    return found
+
+
+def value_or_none(name: str, values: Mapping[str, Any]) -> Any:
+    """As `value_of`, but None if the prompt lacks the column."""
+    return value_of(name, values) if name in values or name.partition(".")[0] in values else None
 
 
 def fill(template: str, values: Mapping[str, Any], with_images: bool = True) -> str:
     """The template with each `{name}` replaced by that value."""
 
     def substitute(match: re.Match[str]) -> str:
+        if not _is_placeholder(name := match[1] or match[2], values):
+            return match[0]
         if match[1]:
-            return f"{{{match[1]}}}"
-        if match[2] not in values:
-            raise ValueError(
-                f"the template has {match[0]}, but a prompt has only the columns {', '.join(values)}: "
-                f"write {{{match[0]}}} for those characters"
-            )
-        if images := column_images({match[2]: values[match[2]]}):
+            return f"{{{name}}}"
+        if images := column_images({name: (value := value_of(name, values))}):
             return "".join(map(mark_of, images)) if with_images else ""
-        if match[2].lower() in COLUMNS and values[match[2]] in (None, "", [], "[]"):
+        if is_missing(value) or (name.lower() in COLUMNS and value in ([], "[]")):
             return ""
-        check_encodable(text := str(values[match[2]]), f"the column {match[2]!r}")
+        check_encodable(text := str(value), f"the column {name!r}")
         return text
 
     return _PLACEHOLDER.sub(substitute, template)
@@ -119,11 +154,14 @@ def fill(template: str, values: Mapping[str, Any], with_images: bool = True) -> 
 
 def check_columns(template: str, prompts: Sequence[Mapping[str, Any]]) -> None:
     """Refuse at once a prompt whose column the template would fail on, however late that prompt comes up."""
-    for name in columns_in(template) - {"prompt"}:
-        for number, prompt in enumerate(prompts, 1):
-            check_encodable(
-                str(prompt.get(name)), f"prompt {number} ({prompt['prompt']!r:.60}): the column {name!r}"
-            )
+    if template == "{prompt}":
+        return
+    for number, prompt in enumerate(prompts, 1):
+        for name in columns_in(template, prompt) - {"prompt"}:
+            try:
+                check_encodable(str(value_of(name, prompt)), f"the column {name!r}")
+            except ValueError as error:
+                raise ValueError(f"prompt {number} ({prompt['prompt']!r:.60}): {error}") from None
 
 
 class ThinkingTemplate(LLMTransform):

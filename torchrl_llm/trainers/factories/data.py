@@ -94,6 +94,7 @@ def load_splits(config: Config) -> tuple[Prompts, Prompts]:
                 "too few different prompts to hold some out: set another data.eval, or eval.every=0"
             )
         _check_held_out_is_scored(config, training, held_out)
+        _check_same_placeholders(config, training, held_out)
         _warn_of_shared_texts(config, training, held_out)
         _warn_of_repeats(config, held_out)
     elif config.data.eval is not None:
@@ -106,6 +107,18 @@ def _check_held_out_is_scored(config: Config, training: Prompts, held_out: Promp
     """With a teacher, `data.eval` may lack answers only if the training prompts lack them too."""
     if config.data.eval and has_only_teacher(config, held_out) and not has_only_teacher(config, training):
         raise ValueError(f"{config.data.eval}, {task_of(config)._first_problem(held_out)}")
+
+
+def _check_same_placeholders(config: Config, training: Prompts, held_out: Prompts) -> None:
+    """`{Option A}` is plain text where there is no such column, so two files could be worded differently."""
+    from ...envs.transforms.templates import columns_in  # It loads torch, unlike this module.
+
+    first, second = (columns_in(config.prompt.template, own[0]) for own in (training, held_out))
+    for name in sorted(first ^ second):
+        raise ValueError(
+            f"prompt.template has {{{name}}}, but the {'held-out' if name in first else 'training'} "
+            "prompts lack that column"
+        )
 
 
 def _load_mixed_splits(config: Config) -> tuple[Prompts, Prompts]:

@@ -9,6 +9,7 @@ from ....data.images.messages import images_of
 from ....data.prompts.mixed import of_task
 from ....data.rows import read
 from ....envs.llm_env import LLMEnv
+from ....envs.transforms.templates import columns_in, value_or_none
 from ....tasks.task import Prompts
 from ...config.implied import has_turns
 from ...config.mixture import tasks_of
@@ -81,9 +82,10 @@ def longest_prompt(config: Config, tokenizer: Any, prompts: Prompts, enough: int
     template, limit = config.prompt.template, config.data.max_prompt_tokens
 
     def size(prompt: dict[str, Any]) -> int:
-        uses = {name: template.count(f"{{{name}}}") or name == "prompt" for name in prompt}
         return sum(
-            count * len(str(prompt[name]).encode(errors="replace")) for name, count in uses.items() if count
+            max(1, template.count(f"{{{name}}}"))
+            * len(str(value_or_none(name, prompt)).encode(errors="replace"))
+            for name in columns_in(template, prompt) | {"prompt"}
         )
 
     def longest_of(some: Prompts) -> int:
