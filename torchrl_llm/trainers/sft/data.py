@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,13 @@ from tensordict import TensorDictBase
 from ...data.images.messages import images_in, images_of
 from ...data.prompts.columns import Wanted, folded
 from ...data.prompts.demonstrations import COMPLETION, OPENING, TOOLS, Demonstrations, read_demonstrations
+from ...data.prompts.layouts import is_missing
 from ...envs.demonstrations.dataset import SFTDataset
+from ...envs.transforms.templates import columns_in, value_or_none
 from ...tasks.problems import columns_of, distinct, text_of, without
 from ...tasks.task import Prompts
 from ..config.schema import Config
-from ..factories.data import has_eval_split, load_held_out, task_of, with_all_columns
+from ..factories.data import has_eval_split, interaction_of, load_held_out, task_of, with_all_columns
 from ..runs.folder import prompts_digest
 
 Row = dict[str, Any]
@@ -50,13 +52,29 @@ class Splits:
         return {key: prompts_digest(map(self.records.__getitem__, own)) for key, own in splits.items()}
 
 
-def problem_of(row: Mapping[str, Any]) -> Row:
-    """A small stand-in for a row's prompt, which `distinct` and `without` treat as they would the prompt."""
-    columns = columns_of({name: value for name, value in row.items() if name not in _OF_A_SAMPLE})
-    parts = {"prompt": text_of(row), "columns": repr(sorted(columns.items()))}
-    return {
-        name: hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24] for name, text in parts.items()
-    }
+def problem_finder(config: Config) -> Callable[[Mapping[str, Any]], Row]:
+    """A function from a row to a small stand-in, which `distinct` and `without` treat as its prompt.
+
+    In a file of conversations, a column such as `id` or `model` tells responses apart, and not problems. So
+    only the columns that the template shows count, unless an interaction or an agent may read the others.
+    """
+    all_count = bool(config.sft.data is None or config.agent or interaction_of(config))
+
+    def problem_of(row: Mapping[str, Any]) -> Row:
+        if all_count or OPENING in row:
+            columns = columns_of({name: value for name, value in row.items() if name not in _OF_A_SAMPLE})
+        else:
+            shown = columns_in(config.prompt.template, row) - {"prompt"}
+            columns = {
+                name: str(value) for name in shown if not is_missing(value := value_or_none(name, row))
+            }
+        return {"prompt": _digest(text_of(row)), "columns": _digest(repr(sorted(columns.items())))}
+
+    return problem_of
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
 def _read(config: Config, split: str) -> Iterable[tuple[str, Row]]:
@@ -84,6 +102,7 @@ def load_conversations(config: Config, scored: Prompts) -> Splits:
     """Read and split the conversations. None is trained on whose prompt is held out, or is among `scored`."""
     sft, most = config.sft, config.eval.prompts * (config.eval.every != 0)
     has_own = most > 0 and (has_eval_split(config) if sft.data is None else sft.eval_data is not None)
+    problem_of = problem_finder(config)
     problems: list[Row] = []
     shapes: dict[object, int] = {}
 
@@ -133,14 +152,13 @@ def _unseen_columns(config: Config, splits: Splits) -> list[str]:
     rows = [splits.records[index] for index in splits.shapes]
     # `sample` writes the column that `data.prompt_column` names beside `prompt`, which has the same text.
     names = {name for row in rows for name, value in row.items() if value != row["prompt"]}
-    return sorted(
-        name for name in names if folded(name) in _OF_A_PROMPT and f"{{{name}}}" not in config.prompt.template
-    )
+    shown = {name.partition(".")[0] for row in rows for name in columns_in(config.prompt.template, row)}
+    return sorted(name for name in names - shown if folded(name) in _OF_A_PROMPT)
 
 
 def count_trained(config: Config, prompts: Prompts) -> int:
     """How many of these prompts a supervised run with this config trains on."""
-    splits = load_conversations(config, scored_prompts(config))
+    splits, problem_of = load_conversations(config, scored_prompts(config)), problem_finder(config)
     trained = [problem_of(splits.records[index]) for index in splits.training]
     return len(prompts) - len(without(list(map(problem_of, prompts)), trained))
 
