@@ -185,6 +185,11 @@ class Formula:
                 raise ValueError(f"an objective's metric cannot be named {name!r}: {_NAME_RULE}")
         return losses, {f"objective/{name}": value.detach() for name, value in metrics.items()}
 
+    @property
+    def objective_metrics(self) -> list[str]:
+        """The names of the objective's own metrics, which are means over all tokens, scored or not."""
+        return [name.removeprefix("objective/") for name in self._objective_metrics]
+
     def report(self, parts: Sequence[Sums], tokens: int, zero: Tensor) -> Sums:
         """Add up the units. The fields are the same for every batch, also for one that skipped the model."""
 

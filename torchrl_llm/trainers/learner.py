@@ -35,7 +35,6 @@ from .logs.token_scores import TokenScores
 from .metrics import mean
 
 _COUNTS = ("scored_tokens", "fresh_tokens", "asked", "run")
-_OF_ALL_TOKENS = ("clip_fraction", "grad_norm")
 _MOST_SKIPPED_IN_A_ROW = 3
 _OF_THE_RUN = re.compile(
     r"(eval|replay|reward|seconds)(/.*)?|step|accuracy|turns|episodes|refills|updates|lr|grad_norm|asked|run"
@@ -53,7 +52,7 @@ def rate_factor(config: TrainConfig, step: int, horizon: int) -> float:
     """
     if step <= config.warmup_steps:
         return step / config.warmup_steps
-    if config.decay == "constant":
+    if config.decay == "constant" or horizon <= config.warmup_steps:
         return 1.0
     progress = (min(step, horizon) - 1 - config.warmup_steps) / (horizon - config.warmup_steps)
     return 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
@@ -162,7 +161,8 @@ class Learner:
         if rows := self._prepared(rows_of(batch)):
             factor = rate_factor(self._config.train, step, self._decay_steps)
             parts = split_into_updates(rows, self._config.train, self._rng)
-            metrics = _summary([self._step(part, version, factor) for part in parts])
+            results = [self._step(part, version, factor) for part in parts]
+            metrics = _summary(results, self._loss._formula.objective_metrics)
             metrics |= {
                 "skipped_updates": self._skipped,
                 "lr": self._optimizer.param_groups[0]["lr"] * factor,
@@ -277,12 +277,12 @@ def _checked_scheduler(config: Config, optimizer: Optimizer, given: Any) -> LRSc
     return scheduler
 
 
-def _summary(results: list[dict[str, float]]) -> dict[str, float]:
+def _summary(results: list[dict[str, float]], of_objective: list[str]) -> dict[str, float]:
     """The mean of each metric over the optimiser steps. A subclass of the loss may leave any of them out."""
     metrics = {}
     for name in {name for result in results for name in result} - {*_COUNTS, "log_prob_gap"}:
         # A step that skipped the model has measured nothing about it.
-        always = name.startswith("loss") or name in _OF_ALL_TOKENS
+        always = name.startswith("loss") or name == "grad_norm" or name in of_objective
         if values := [
             one[name] for one in results if name in one and (always or one.get("scored_tokens", 1))
         ]:

@@ -92,13 +92,30 @@ def test_each_epoch_has_every_conversation_once_in_an_order_of_its_own(words, to
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10)) != order[:10] != order[10:]
 
 
-def test_all_responses_to_a_prompt_are_on_one_side_of_the_split(words, tmp_path):
-    samples = [one | {"completion": str(number), "reward": number} for number in range(3) for one in RECORDS]
+@pytest.mark.parametrize("column", ["reward", "id", "model"])
+def test_all_responses_to_a_prompt_are_on_one_side_of_the_split(words, tmp_path, column):
+    samples = [one | {"completion": str(number), column: number} for number in range(3) for one in RECORDS]
     write(tmp_path / "data.jsonl", samples)
     splits = load_conversations(load_config(words("sft.eval_share=0.2")), [{"prompt": "q1"}])
     held_out, trained = ({samples[i]["prompt"] for i in own} for own in (splits.held_out, splits.training))
     assert len(held_out) == 2 and len(splits.held_out) == 6
     assert trained == {one["prompt"] for one in RECORDS} - held_out - {"q1"}
+
+
+@pytest.mark.parametrize("reader", ["prompt.template={{prompt}}:{{state}}", "interaction=game.py:Game"])
+def test_a_column_that_is_read_tells_prompts_apart(words, tmp_path, reader):
+    write(tmp_path / "data.jsonl", [{"prompt": "Go.", "completion": "ok", "state": one} for one in "abc"])
+    (tmp_path / "game.py").write_text("class Game: ...")
+    config = load_config(words("sft.eval_share=0 " + reader.replace("game.py", "{folder}/game.py")))
+    assert load_conversations(config, [{"prompt": "Go.", "state": "b"}]).training == [0, 2]
+
+
+@pytest.mark.parametrize("warm_up", [2, 3])
+def test_a_run_that_ended_in_its_warm_up_goes_on_at_the_full_rate(sft, warm_up):
+    folder = sft(f"sft.steps=2 sft.warmup_steps={warm_up}")
+    assert main(["resume", "--traceback", str(folder), "sft.steps=5"]) == 0
+    expected = [1e-2 * min(1, step / warm_up) for step in range(1, 6)]
+    assert [line["lr"] for line in steps(folder)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("changes", ["", "lora.enabled=true"])
