@@ -1,11 +1,15 @@
+import contextlib
 import datetime
 import json
 import os
 import pickle
+import pty
 import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from decimal import Decimal
 
 import numpy as np
@@ -17,6 +21,7 @@ from runs import finish, metrics, same_weights, start, step_lines, wait_for_step
 from torchrl_llm.cli import main
 from torchrl_llm.data.serialization import read_plain, write_plain
 from torchrl_llm.trainers import load_config, load_run, parts, train
+from torchrl_llm.trainers.interrupts import Interruptions
 from torchrl_llm.trainers.runs.folder import RunFolder
 
 EVERYTHING = "replay.enabled=true replay.capacity=40 loss.kl_to_ref_coeff=0.1 train.updates_per_epoch=2 "
@@ -118,6 +123,35 @@ def test_a_signal_saves_the_last_whole_step(finished_run, resume, arguments, tmp
     assert_same_run(tmp_path / "run", whole)
 
 
+@pytest.mark.fresh_interpreters
+def test_a_run_saves_itself_when_its_terminal_closes(arguments, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "torchrl_llm", "train", *arguments("train.steps=9999 eval.every=0")]
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
+    process = subprocess.Popen([*command, "checkpoint.every=9999"], stdout=theirs, stderr=theirs)
+    signal.signal(signal.SIGHUP, before)
+    os.close(theirs)
+    try:
+        wait_for_step(tmp_path / "run", 2)
+        process.send_signal(signal.SIGHUP)
+        os.close(ours)
+        assert process.wait(120) == 143
+    finally:
+        process.kill()
+    assert len(checkpoints(tmp_path / "run")) == 1
+    assert (tmp_path / "run/model").exists() and (tmp_path / "run/report.html").exists()
+
+
+@pytest.mark.parametrize("handler", [signal.SIG_IGN, print])
+def test_a_hang_up_is_left_to_nohup_or_to_a_scripts_own_handler(handler):
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        with Interruptions():
+            assert signal.getsignal(signal.SIGHUP) == handler
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
     content[-5] ^= 1
@@ -153,16 +187,31 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(
     assert len(step_lines(tmp_path / "run")) == 4
 
 
-def test_a_disk_that_fills_up_is_named_and_leaves_the_last_checkpoint_usable(run, resume, tmp_path):
-    run("train.steps=2 checkpoint.every=2 checkpoint.keep=1")
+@contextlib.contextmanager
+def files_of_at_most(size):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        with pytest.raises(OSError, match=r"cannot write the checkpoint .*step-000004.*step 2 is whole"):
-            resume("train.steps=6")
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_finished_run_keeps_its_model_if_only_that_fits(run, finished_run, model_folder, tmp_path, capsys):
+    whole = finished_run("eval.every=0")
+    size = (model_folder / "model.safetensors").stat().st_size
+    with files_of_at_most(size * 3 // 2), pytest.raises(OSError, match="cannot write the checkpoint"):
+        run("eval.every=0")
+    assert same_weights(tmp_path / "run/model", whole / "model")
+    assert "To train on from its weights" in capsys.readouterr().out
+
+
+def test_a_disk_that_fills_up_is_named_and_leaves_the_last_checkpoint_usable(run, resume, tmp_path):
+    run("train.steps=2 checkpoint.every=2 checkpoint.keep=1")
+    message = r"cannot write the checkpoint .*step-000004.*step 2 is whole"
+    with files_of_at_most(60_000), pytest.raises(OSError, match=message):
+        resume("train.steps=6")
     assert checkpoints(tmp_path / "run") == ["2"] and not list((tmp_path / "run").rglob("model.unfinished"))
     assert [line["step"] for line in resume()] == [1, 2, 3, 4, 5, 6]
 

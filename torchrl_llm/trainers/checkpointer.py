@@ -284,12 +284,18 @@ class Checkpointer:
             return
         # Weights that have diverged must not push good ones out.
         has_diverged = isinstance(error, FloatingPointError)
-        if not has_diverged:
-            logger._save("checkpoint", self.save, error)
+        failure = None
+        try:
+            if not has_diverged:
+                logger._save("checkpoint", self.save, error)
+        except (OSError, ValueError) as caught:  # The model is smaller, and may still fit on the disk.
+            error = failure = caught
         if not (has_diverged and (self._folder.path / "model").exists()):
             logger._save("model", self._save_model, error)
         if error is not None and not self._checkpoints.steps():
             logger._news.append(f"There is no checkpoint. {self._ways_on()}")
+        if failure is not None:
+            raise failure
 
     def _ways_on(self) -> str:
         """Advice on how to go on with a run that has no checkpoint."""
@@ -356,6 +362,8 @@ class Checkpointer:
     def _best(self, steps: list[int]) -> list[int]:
         """A list of the step with the best evaluation. It is empty without one, or without `keep_best`."""
         scores = self._folder.scores
+        if self._config.teacher.name is not None and not any(scores.values()):
+            return []  # Nothing may reward such a run, and then each evaluation would be the best so far.
         scored = [
             step for step in steps if scores.get(step) is not None and self._config.checkpoint.keep_best
         ]

@@ -2,20 +2,22 @@
 
 An exception between an optimiser step and the bookkeeping after it would leave weights that belong to no
 step. So the loop holds signals during such work, and they are raised when it releases them: Ctrl-C as
-`KeyboardInterrupt`, and SIGTERM as `SystemExit`.
+`KeyboardInterrupt`, and SIGTERM as `SystemExit`. A terminal that closes, with SIGHUP, counts as SIGTERM.
 """
 
+import os
 import signal
+import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interruptions:
-    """A context manager that handles both signals. Outside the main thread, it installs no handlers.
+    """A context manager that handles those signals. Outside the main thread, it installs no handlers.
 
     A signal is raised at once, unless it arrives between `hold` and `release`. A second Ctrl-C is always
     raised at once.
@@ -43,7 +45,10 @@ class Interruptions:
 
     def __enter__(self) -> "Interruptions":
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._receive) for number in SIGNALS}
+            # A hang-up stays ignored under nohup, and a script may have a use of its own for one.
+            is_taken = signal.getsignal(signal.SIGHUP) != signal.SIG_DFL
+            numbers = [number for number in SIGNALS if not (is_taken and number == signal.SIGHUP)]
+            self._handlers = {number: signal.signal(number, self._receive) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -54,6 +59,9 @@ class Interruptions:
         if self._received == number == signal.SIGINT:
             self.is_aborted = True
             raise KeyboardInterrupt
+        if number == signal.SIGHUP:
+            _drop_output()
+            number = signal.SIGTERM
         self._received = number
         if not self._is_held:
             self.release()
@@ -76,3 +84,11 @@ class Interruptions:
         yield
         if not was_held:
             self.release()
+
+
+def _drop_output() -> None:
+    """A write to a closed terminal, or to a pipe whose reader went with it, would stop the saving."""
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere.fileno(), descriptor)
