@@ -14,10 +14,11 @@ from vision_models import save_vlm, tiny_vlm, write_prompts
 from torchrl_llm import TeacherPrompt
 from torchrl_llm.cli import main
 from torchrl_llm.trainers import load_config, parts
-from torchrl_llm.trainers.distillation.teacher import check_teacher
 from torchrl_llm.trainers.factories.expected_memory import expected_memory
 from torchrl_llm.trainers.factories.model import find_device
 from torchrl_llm.trainers.factories.sampler.survey import needs_of
+from torchrl_llm.trainers.report.curves import read_series
+from torchrl_llm.trainers.report.summaries import without_idle_metrics
 
 ALONE = "reward=null rollout.group_size=1 rollout.prompts=8 "
 
@@ -80,6 +81,20 @@ def test_held_out_prompts_need_answers_if_the_training_prompts_have_them(
     assert main(words) != 0
     assert "bare.jsonl, prompt 1: " in capsys.readouterr().err
     assert main([*words, unanswered.strip()]) == 0
+
+
+def test_without_rewards_no_evaluation_counts_as_the_best(run, taught, unanswered, tmp_path):
+    run(taught + ALONE + unanswered + "eval.every=1 checkpoint.keep=9")
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000003"]
+
+
+def test_the_report_keeps_held_out_scores_when_only_the_training_prompts_lack_answers(
+    run, taught, unanswered, tmp_path
+):
+    (tmp_path / "answered.jsonl").write_text('{"prompt": "r", "answer": "1"}')
+    run(f"{taught}{ALONE}{unanswered} train.steps=1 data.eval={tmp_path}/answered.jsonl")
+    kept = without_idle_metrics(read_series(tmp_path / "run"))
+    assert "eval/reward" in kept and "reward" not in kept
 
 
 def test_a_mixture_without_any_rewards_shows_no_held_out_reward(run, taught, unanswered, capsys):
@@ -271,9 +286,12 @@ def test_a_row_that_is_too_long_for_the_teacher_blames_it(arguments, tmp_path, t
 
 @pytest.mark.parametrize("change", ["teacher.device=cpu", "teacher.load_in_4bit=true"])
 def test_a_teacher_that_cannot_be_sharded_is_refused_before_any_weights_load(
-    arguments, model_folder, tokenizer, monkeypatch, change
+    arguments, model_folder, monkeypatch, capsys, change
 ):
-    config = load_config(arguments(f"teacher.name={model_folder} {change}"))
+    given, key = arguments(f"teacher.name={model_folder} {change}"), change.partition("=")[0]
+    assert main(["train", "--dry-run", "--ranks=2", *given]) == 1
+    assert key in capsys.readouterr().err
+    config = load_config(given)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ValueError, match=change.partition("=")[0]):
-        check_teacher(config, tokenizer)
+    with pytest.raises(ValueError, match=key):
+        parts.rehearse(config, [])

@@ -83,6 +83,7 @@ def _contents(folders: list[Path]) -> dict[str, Any]:
                 "steps": max((int(pairs[-1, 0]) for pairs in series.values()), default=0),
                 "samples": not is_supervised(series),
                 "rewards": has_rewards(series),
+                "held_out_rewards": has_rewards(series, held_out=True),
                 "distills": "loss_kl_to_teacher" in series,
                 "records_alerts": has_alerts,
                 "alerts": alerts,

@@ -18,19 +18,23 @@ _CHARACTERS_IN_AN_ALERT = 2000
 Alert = dict[str, Any]
 
 
-def has_rewards(series: Series) -> bool:
-    """False for a run that has only a teacher, whatever it logs as `reward`."""
-    return "kl_to_teacher" not in series or any(name.startswith("reward/") for name in series)
+def has_rewards(series: Series, held_out: bool = False) -> bool:
+    """False if only a teacher trains the run. Its held-out prompts may have answers all the same."""
+    if "kl_to_teacher" not in series or any(name.startswith("reward/") for name in series):
+        return True
+    names = ("reward", "eval/reward") if held_out else ("reward",)
+    return (held_out and "eval/accuracy" in series) or any(finite(series, one)[:, 1].any() for one in names)
 
 
 def without_idle_metrics(series: Series) -> Series:
-    """Leave out the metrics of rewards, if the run has none."""
-    idle = () if has_rewards(series) else _OF_REWARDS
+    """Leave out the metrics of rewards, where the run has none."""
+    is_rewarded = {held_out: has_rewards(series, held_out) for held_out in (False, True)}
 
-    def own_name(name: str) -> str:
-        return match[3] if (match := OF_TASK.fullmatch(name)) else name.removeprefix("eval/")
+    def is_idle(name: str) -> bool:
+        own = match[3] if (match := OF_TASK.fullmatch(name)) else name.removeprefix("eval/")
+        return own in _OF_REWARDS and not is_rewarded[name.startswith("eval/")]
 
-    return {name: pairs for name, pairs in series.items() if own_name(name) not in idle}
+    return {name: pairs for name, pairs in series.items() if not is_idle(name)}
 
 
 def find_alerts(run: Path, series: Series) -> tuple[list[Alert], bool]:

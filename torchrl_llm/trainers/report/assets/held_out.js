@@ -34,7 +34,7 @@ class HeldOutBrowser {
     addOptions("held-task", tasks.map((task) => [task, task]));
     addOptions("change", [...CHANGES.values()].map((name) => [name, name]));
     byId("held-task").parentNode.hidden = !tasks.length;
-    byId("change").parentNode.hidden = !report.runs.some((run) => run.rewards);
+    byId("change").parentNode.hidden = !report.runs.some((run) => run.held_out_rewards);
     byId("held-filters").hidden = byId("held-pager").hidden = byId("pair").hidden = !names.length;
     view.bind(...HELD_OUT_FILTERS, "left", "right");
     if (names.length) view.watch([...HELD_OUT_FILTERS, "left", "right", "prompt"], () => this.draw());
@@ -60,7 +60,7 @@ class HeldOutBrowser {
     showPager("held-", matches.indexOf(pair), matches.length, (position) => view.set({ prompt: nameOf(matches[position]) }));
     const counts = [...CHANGES].map(([sign, words]) => `${found.filter((one) => changeOf(one) === sign).length} ${words}`);
     const isOne = sides[0] === sides[1];
-    const hasScores = [before, after].every(([{ run }]) => report.runs[run].rewards);
+    const hasScores = [before, after].every(([{ run }]) => report.runs[run].held_out_rewards);
     fill(byId("changes"), plural(found.length, "stored prompt"), !isOne && hasScores && `: ${counts.join(", ")}`);
     const why = pairs.length ? "No prompt passes these filters." : "These two evaluations have no prompt in common.";
     fill(byId("pair"), pair ? this.pairView(isOne ? pair.slice(1) : pair) : element("p", "muted", why)).hidden = false;
@@ -71,7 +71,7 @@ class HeldOutBrowser {
   pairView(groups) {
     const side = (group) => {
       const title = () => element("b", "when", isComparison && runKey(group.run), this.label(evaluationOf(group)));
-      const hasRewards = report.runs[group.run].rewards;
+      const hasRewards = report.runs[group.run].held_out_rewards;
       return element("div", "side", group.samples.map((sample) => sampleView(sample, { hasRewards, title: title() })));
     };
     const samples = groups.flatMap((group) => group.samples);
