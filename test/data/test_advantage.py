@@ -100,6 +100,20 @@ def test_all_turns_of_an_episode_share_its_advantage_and_wait_for_its_end(make_b
     assert advantages(buffer[:]) == [0.5, 0.5, -0.5]
 
 
+@pytest.mark.parametrize("turns", [(0.1, 0.2), (1.1, 2.2), (10.1, 20.2), (100.3, -100.1), (0.1,) * 30])
+def test_turns_that_add_up_to_the_same_return_have_no_advantage(turns):
+    def episode(number, rewards):
+        return [
+            row([3], [4], reward=one, group_id=0, episode_id=number, turn=turn, done=turn == len(rewards) - 1)
+            for turn, one in enumerate(rewards)
+        ]
+
+    advantage = MCAdvantage(2)
+    assert not any(advantages(advantage.inv(stack(episode(0, turns) + episode(1, [sum(turns)])))))
+    assert advantage.counts["flat_groups"] == 1
+    assert estimate(episode(0, turns) + episode(1, [sum(turns) + 1e-3]), 2)[-1] > 0.7
+
+
 def test_two_writers_each_add_half_of_each_group(make_buffer):
     buffer = make_buffer(MCAdvantage(4, estimator="centered"), 200)
 

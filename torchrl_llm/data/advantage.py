@@ -205,7 +205,7 @@ class MCAdvantage(Transform):
         scored = [[episode for episode in group if not math.isnan(episode.total)] for group in groups]
         for episodes in scored:
             if len(episodes) > 1:
-                self._warn_of_rounding(episodes)
+                self._allow_for_rounding(episodes)
                 self._estimator.of_group(episodes)
         if len(of_batch := [episode for episodes in scored for episode in episodes]) > 1:
             for stage in self._batch_estimators:
@@ -227,7 +227,8 @@ class MCAdvantage(Transform):
                     released += [row.set(self.advantage_key, advantage) for row, advantage in pairs]
         return released
 
-    def _warn_of_rounding(self, episodes: list[Episode]) -> None:
+    def _allow_for_rounding(self, episodes: list[Episode]) -> None:
+        """Make returns equal that only rounding tells apart, and warn if it may have hidden a difference."""
         if not (reward := episodes[0].rows[0].get(self.reward_key)).is_floating_point():
             return
         spacing = torch.finfo(reward.dtype).eps * max(
@@ -240,6 +241,11 @@ class MCAdvantage(Transform):
                 "subtract a constant from them",
                 stacklevel=1,
             )
+        # In fp32, turns that earn 1.1 and 2.2 do not add up to 3.3, and normalising would magnify the gap.
+        sums = [sum(map(abs, one.turn_rewards)) for one in episodes if sum(map(bool, one.turn_rewards)) > 1]
+        if sums and max(returns) - min(returns) <= torch.finfo(reward.dtype).eps * max(sums):
+            for episode in episodes:
+                episode.total = returns[0]
 
     def _check_names(self, rewards_and_columns: list[str]) -> None:
         """Refuse an estimator that asks for an unknown name. A run calls this before it samples."""
