@@ -1,5 +1,6 @@
 import itertools
 import json
+import warnings
 from collections import Counter
 
 import pytest
@@ -224,3 +225,15 @@ def test_a_damaged_or_newer_save_is_refused_and_the_buffer_stays(tmp_path):
         with pytest.raises(ValueError, match=cause):
             buffer.loads(tmp_path / "buffer")
     assert set(ids(buffer.sample(20))) == {0, 1}
+
+
+@pytest.mark.parametrize("writes", [[3], [2, 1]])
+def test_overwriting_rows_that_were_never_drawn_brings_a_warning(writes):
+    buffer, written = SSRReplayBuffer(6, seed=0), itertools.count(0, 10)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(3):
+            buffer.extend(episodes([1, -1], next(written), turns=lambda episode: 3))
+            buffer.sample(2)
+    with pytest.warns(UserWarning, match="overwritten before any draw"):
+        for count in writes:
+            buffer.extend(episodes([1] * count, next(written), turns=lambda episode: 3))

@@ -9,6 +9,7 @@ drawn in proportion to the size of their advantage.
 
 import json
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -173,11 +174,19 @@ class SSRSampler(Sampler):
 
     def extend(self, index: Tensor) -> None:
         """Note that these slots were written. An episode that had one of them is forgotten."""
+        has_lost_rows = False
         for slot in torch.as_tensor(index).flatten().tolist():
+            has_lost_rows |= slot in self._unread
             if slot in self._episode_at:
                 self._forget(self._episode_at[slot])
             self._unread.pop(slot, None)
             self._unread[slot] = None
+        if has_lost_rows:
+            warnings.warn(
+                "fresh rows were overwritten before any draw, and will not be trained on: raise the replay "
+                "buffer's capacity, which counts each turn of an episode",
+                stacklevel=1,
+            )
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the slots of a batch's rows, episode after episode, and their `replayed` and `age`."""

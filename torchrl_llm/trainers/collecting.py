@@ -69,13 +69,15 @@ def collect(config: Config, collector: Collector, buffer: ReplayBuffer, step: in
     sampled: list[TensorDictBase] = []
     advantages: dict[int, float] = {}
     rollouts, usage = 0, Usage()
-    while len(advantages) < wanted and rollouts <= config.advantage.max_refills:
+    room = buffer.storage.max_size  # A refill past it would overwrite this step's own rows.
+    while len(advantages) < wanted and rollouts <= config.advantage.max_refills and room > 0:
         if isinstance(collector, AsyncLLMCollector):
             collector._expect(max(1, config.train.steps - step + 1))
         rollout = collector.next()
         if rollout is None:
             raise RuntimeError("the collector has ended before train.steps: make it without total_batches")
         stored = [buffer.storage.get(slot) for slot in buffer.extend(rollout).flatten().tolist()]
+        room -= len(stored)
         for rows in episodes_of(stored):
             advantages[int(rows[0]["episode_id"])] = mean(float(row["advantage"].mean()) for row in rows)
         sampled += rows_of(rollout)
