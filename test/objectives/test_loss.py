@@ -254,6 +254,16 @@ def test_with_dropout_the_kl_to_an_equal_reference_is_zero_and_the_ratio_one():
     assert len(list(loss.parameters())) == len(list(model.parameters()))
 
 
+@pytest.mark.parametrize("start", ["pissa", "pissa_niter_2", "olora"])
+def test_an_adapter_that_changed_its_base_needs_a_reference_of_its_own(start):
+    model = get_peft_model(tiny_model(), LoraConfig(target_modules=["v_proj"], init_lora_weights=start))
+    batch = stack(one.exclude("ref_log_probs") for one in flat(make_episodes(model, random.Random(0), 2)))
+    GRPOLoss(model).backward(batch)
+    with pytest.raises(ValueError, match="has changed the base weights"):
+        GRPOLoss(model, kl_to_ref_coeff=0.5).backward(batch)
+    assert GRPOLoss(model, kl_to_ref_coeff=0.5, ref_model=tiny_model()).backward(batch)["kl_to_ref"] < 1e-8
+
+
 def test_with_lora_the_reference_is_the_model_without_its_adapter():
     model = get_peft_model(
         tiny_model(), LoraConfig(target_modules=["v_proj"], init_lora_weights=False)

@@ -26,6 +26,8 @@ from .sharding import is_sharded
 
 # A pass patches its model, and the threads of an async worker share one reference model.
 _lock = threading.RLock()
+# These values of PEFT's `init_lora_weights` rewrite the weights under the adapter.
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 @overload
@@ -128,6 +130,12 @@ def has_adapter(model: Any) -> bool:
 
 @contextmanager
 def _adapter_off(model: Any) -> Iterator[None]:
+    for settings in getattr(model, "peft_config", {}).values():
+        if str(start := getattr(settings, "init_lora_weights", "")).lower().startswith(_CHANGE_THE_BASE):
+            raise ValueError(
+                f"init_lora_weights={start!r} has changed the base weights, so the model without its adapter "
+                "is not the one that training began with: pass a copy of that one as ref_model"
+            )
     # When PEFT turns the adapter on again, it also unfreezes adapter parameters that the user had frozen.
     trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
