@@ -1,5 +1,6 @@
 """A session takes rows from any thread. A back end that can be held between steps forces each order."""
 
+import copy
 import signal
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 from helpers import assert_sampler_is_exact, plain_log_probs, row, stack
 from runs import wait_until
 
-from torchrl_llm import TransformersPolicy
+from torchrl_llm import GRPOLoss, TransformersPolicy
 
 PATIENCE = 60
 
@@ -100,6 +101,14 @@ def test_a_row_that_is_answered_again_loses_the_versions_of_its_earlier_response
     assert len(one["policy_versions", "response"]) == 2
     assert len(policy(one)["tokens", "response"]) == 4
     assert "policy_versions" not in one
+
+
+def test_a_row_that_is_answered_again_loses_the_scores_of_its_earlier_response(policy, model):
+    loss = GRPOLoss(model, kl_to_ref_coeff=1, ref_model=copy.deepcopy(model))
+    batch = loss.prepare(policy(stack([row([3], advantage=[[1.0]])])))
+    first = batch[0]["tokens", "response"].tolist()
+    assert loss.backward(again := policy(batch))["kl_to_ref"] < 1e-8
+    assert again[0]["tokens", "response"].tolist() != first
 
 
 def test_cancelling_frees_a_place_and_leaves_the_row_and_the_others_alone(policy, backends):

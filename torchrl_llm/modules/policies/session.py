@@ -20,7 +20,11 @@ from ...data.rows import (
     KEPT_TOKENS,
     LOG_PROBS,
     PROMPT,
+    PROXIMAL_LOG_PROBS,
+    REF_LOG_PROBS,
+    RESCORED,
     RESPONSE,
+    TEACHER_LOG_PROBS,
     TEXT,
     TOKEN_VERSIONS,
     write_object,
@@ -32,6 +36,9 @@ if TYPE_CHECKING:
     from .base import BasePolicy
 
 T = TypeVar("T")
+
+# What a loss has worked out for an earlier response.
+_SCORES = [key[0] for key in (REF_LOG_PROBS, TEACHER_LOG_PROBS, PROXIMAL_LOG_PROBS, RESCORED)]
 
 
 class Session:
@@ -125,6 +132,8 @@ def _write(row: TensorDictBase, request: Request, with_versions: bool) -> Tensor
     # A row may have been answered before, with other settings.
     if all(key in row for key in ("top_k", "top_p", "finish_reason")):
         row.exclude("top_k", "top_p", KEPT_TOKENS[0], inplace=True)
+    if LOG_PROBS[0] in row and (scores := [key for key in _SCORES if key in row]):
+        row.exclude(*scores, inplace=True)
     shown = request.tokens[:-1] if request.finish_reason == "stop_token" else request.tokens
     row.set(PROMPT, tensor_of(request.prompt))
     row.set(RESPONSE, tensor_of(request.tokens))
