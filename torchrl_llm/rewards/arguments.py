@@ -60,7 +60,7 @@ class Episode:
 
     Attributes:
         messages, tokens: the assistant's and the tools' turns since the user last spoke.
-        text: all that follows the prompt, without special tokens.
+        text: all that follows the prompt, without special tokens, or else the text that an agent returned.
         turns: how many the policy took.
     """
 

@@ -444,20 +444,22 @@ def test_the_length_penalty_is_added_to_an_agents_number(tokenizer):
     assert rewards([row]) == [0.75] and row["next", "reward_parts", "length_penalty"] == -0.25
 
 
-def test_a_reward_for_verl_gets_the_last_branch(tokenizer):
+@pytest.mark.parametrize("returned", [None, "its own text"])
+def test_a_reward_for_verl_gets_the_returned_text_or_else_the_last_branch(tokenizer, returned):
     seen = []
 
     def agent(base_url, api_key):
         ask = asker(base_url, api_key)
         ask(user("A side call that is long"))
         ask(user("Q"), said(ask(user("Q"), n=2)), user("And?"))
+        return returned
 
     def reward(data_source, solution_str, ground_truth, extra_info):
         seen.append((solution_str, extra_info["num_turns"]))
         return 0
 
     play(tokenizer, [Agent(agent), Reward(reward)], ["side", "one", "two", "three"])
-    assert seen == [("one\nuser\nAnd?\nassistant\nthree", 4)]
+    assert seen == [(returned or "one\nuser\nAnd?\nassistant\nthree", 4)]
 
 
 def test_no_key_outlives_a_reset_that_fails_or_an_env_that_is_dropped(tokenizer):

@@ -208,7 +208,8 @@ class Reward(LLMTransform):
             if messages[index]["role"] == "assistant":
                 first, turns = index, turns + 1
         last = {"role": "assistant", "content": sample["response"]}
-        text = self._encoder.decode(context[starts[0] :], skip_special_tokens=True)
+        if not isinstance(text := read(result, RETURNED, None), str):
+            text = self._encoder.decode(context[starts[0] :], skip_special_tokens=True)
         return Episode([*messages[first:-1], last], list(context[starts[-turns] :]), text, len(starts))
 
     def _sample(self, row: TensorDictBase, result: TensorDictBase, answer_format: str | None) -> Sample:
