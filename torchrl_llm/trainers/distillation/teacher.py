@@ -16,7 +16,6 @@ from ...modules.teachers.server import VLLMTeacher
 from ...modules.teachers.vocabulary import check_same_tokens
 from ..config.hardware import LoraConfig
 from ..config.schema import Config
-from ..distributed import rank_count
 from ..factories.images import uses_images
 from ..factories.model import find_device, load_sharded, load_tokenizer, load_whole
 from ..runs.snapshots import generators_untouched
@@ -60,11 +59,6 @@ def check_teacher(config: Config, tokenizer: Any) -> None:
             )
         _on_server(config, tokenizer)
         return
-    if rank_count() > 1 and (config.teacher.device is not None or config.teacher.load_in_4bit):
-        raise ValueError(
-            "under torchrun, each rank has a shard of the teacher on its own device: teacher.device and "
-            "teacher.load_in_4bit don't go with that"
-        )
     find_device(config.teacher.device or "cpu", "teacher.device")
     with naming_teacher():
         own = load_tokenizer(config_of_teacher(config))

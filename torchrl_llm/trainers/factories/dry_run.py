@@ -32,7 +32,7 @@ from .data import interaction_of, load_splits
 from .env import chat_format_options, check_orders, dialogue_transforms, make_transforms
 from .expected_memory import expected_memory
 from .loss import formula_of, loss_options
-from .model import find_device, load_tokenizer
+from .model import check_for_ranks, find_device, load_tokenizer
 from .rewards import reward_options
 from .sampler.lengths import check_given_length
 from .sampler.notices import sampling_notices
@@ -47,7 +47,7 @@ def rehearse(config: Config, prompts: Prompts) -> None:
     """
     if not is_leader():
         return
-    _try_all(config, prompts)
+    _try_all(config, prompts, rank_count())
     # A script may bring a model of its own. If the config's is at fault, loading it will say so.
     with suppress(Exception):
         print(expected_memory(config, rank_count()).line(), flush=True)
@@ -59,7 +59,7 @@ def dry_run(config: Config, advantage: MCAdvantage, ranks: int | None) -> Iterat
     """Yield the lines of `train --dry-run`. The memory comes first, since it needs no data and no GPU."""
     yield from expected_memory(config, ranks or rank_count()).table()
     prompts, held_out = load_splits(config)
-    _try_all(config, prompts)
+    _try_all(config, prompts, ranks or rank_count())
     try_estimators(config, prompts, advantage)
     yield from _announcements(config, ranks)
     for name in config.mixture:
@@ -76,8 +76,10 @@ def _announcements(config: Config, ranks: int | None) -> Iterator[str]:
     yield from sampling_notices(config)
 
 
-def _try_all(config: Config, prompts: Prompts) -> None:
+def _try_all(config: Config, prompts: Prompts, ranks: int) -> None:
     check_for_training(config)
+    if ranks > 1:
+        check_for_ranks(config)
     _try_hardware(config)
     _try_packages(config)
     try_transforms(config, prompts)

@@ -60,21 +60,31 @@ def load_model(config: Config) -> tuple[Any, Any]:
     return model, tokenizer if is_leader() else load_tokenizer(config)
 
 
+def check_for_ranks(config: Config) -> None:
+    """Refuse what does not go with a model that is sharded over torchrun's ranks."""
+    model, teacher, vllm = config.model, config.teacher, config.vllm
+    if model.load_in_4bit or model.reference_device or ":" in model.device:
+        raise ValueError(
+            "under torchrun, each rank has a shard on its own device: model.load_in_4bit, "
+            "model.reference_device and a numbered model.device don't go with that"
+        )
+    if teacher.device is not None or teacher.load_in_4bit:
+        raise ValueError(
+            "under torchrun, each rank has a shard of the teacher on its own device: teacher.device and "
+            "teacher.load_in_4bit don't go with that"
+        )
+    if config.mode == "sync" and config.rollout.backend == "vllm" and not (vllm.servers or vllm.urls):
+        raise ValueError("under torchrun, vLLM needs mode=async, or servers")
+    if config.mode == "sync" and vllm.transfer == "ipc":
+        raise ValueError("under torchrun, vllm.transfer=ipc would need every rank to send: use nccl or files")
+
+
 @advising(LOADING)
 def load_sharded(
     config: Config, device: torch.device, is_trained: bool = True, is_teacher: bool = False
 ) -> Any:
     """Load this rank's shard of the model. Weights are read one at a time, so no rank holds them all."""
-    has_engine = config.rollout.backend == "vllm" and not (config.vllm.servers or config.vllm.urls)
-    if config.model.load_in_4bit or config.model.reference_device or ":" in config.model.device:
-        raise ValueError(
-            "under torchrun, each rank has a shard on its own device: model.load_in_4bit, "
-            "model.reference_device and a numbered model.device don't go with that"
-        )
-    if has_engine and config.mode == "sync":
-        raise ValueError("under torchrun, vLLM needs mode=async, or servers")
-    if config.vllm.transfer == "ipc" and config.mode == "sync":
-        raise ValueError("under torchrun, vllm.transfer=ipc would need every rank to send: use nccl or files")
+    check_for_ranks(config)
     join_ranks(device)
     has_images = of_leader(is_leader() and uses_images(config))
     if not is_leader():  # Only rank 0 needs the prompts' files.
