@@ -5,15 +5,17 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, groups, stack, tiny_model
 from loss_cases import OBJECTIVES
 from runs import ON_A_CPU, metrics, same_weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from torchrl_llm import GRPOLoss, policy_objective
 from torchrl_llm.cli import main
-from torchrl_llm.trainers import load_config, parts, train
+from torchrl_llm.trainers import Learner, load_config, parts, train
 from torchrl_llm.trainers.config.loading import recipe_names
+from torchrl_llm.trainers.factories import model as factory
 from torchrl_llm.trainers.logs.terminal import Display
 
 
@@ -289,6 +291,58 @@ def test_running_out_of_memory_names_the_setting_to_lower(arguments, phase, sett
     setattr(owner, phase, lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(torch.OutOfMemoryError, match=f"lower {setting}"):
         train(config, **made)
+
+
+@pytest.mark.parametrize(
+    ("load", "greedy"), [(factory.load_whole, "read_model"), (factory.load_sharded, "shard_model")]
+)
+def test_running_out_of_memory_while_loading_names_what_saves_memory(arguments, monkeypatch, load, greedy):
+    monkeypatch.setattr(factory, greedy, lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(factory, "join_ranks", lambda device: None)
+    monkeypatch.setattr(factory, "of_leader", lambda value: value)
+    with pytest.raises(torch.OutOfMemoryError, match=r"loading the model: set lora\.enabled"):
+        load(load_config(arguments()), torch.device("cpu"))
+
+
+def test_a_temperature_for_greedy_evaluations_brings_a_warning(arguments):
+    with pytest.warns(UserWarning, match=r"eval\.temperature has no effect"):
+        parts.rehearse(load_config(arguments("eval.temperature=0.3")), [{"prompt": "q", "answer": "1"}])
+
+
+@pytest.mark.parametrize("source", ["", "checkpoints/step-000003"])
+def test_a_runs_own_weights_are_not_passed_off_as_4_bit_ones(finished_run, source):
+    with pytest.raises(ValueError, match=r"model\.load_in_4bit has no effect.*torchrl-llm eval"):
+        main(["eval", "--traceback", str(finished_run() / source), "model.load_in_4bit=true"])
+
+
+def test_a_replay_buffer_that_turns_overflow_is_named_and_not_refilled(run, tmp_path, capsys):
+    turns = f"interaction={tmp_path}/rewards.py:Echo rollout.max_turns=4 rollout.prompts=4 train.steps=1"
+    (line,) = run(f"{turns} eval.every=0 replay.enabled=true replay.capacity=16")
+    assert line["turns"] > 1 and line["refills"] == 0
+    assert "overwritten before any draw" in "".join(capsys.readouterr())
+
+
+def test_an_objectives_own_metric_counts_the_updates_that_skipped_the_model(arguments):
+    @policy_objective(skip_zero_advantage=True)
+    def counting(log_prob, old_log_prob, advantage):
+        return -advantage * log_prob, {"hit": (advantage != 0).float()}
+
+    config, model = load_config(arguments("train.updates_per_epoch=4")), tiny_model()
+    rows = groups(4, size=1)
+    for index, one in enumerate(rows):
+        one.update({("log_probs", "response"): torch.full((6,), -5.5), "advantage": float(index == 0)})
+        one["group_id"] = one["episode_id"] = index
+    learner = Learner(config, GRPOLoss(model, objective=counting), torch.optim.SGD(model.parameters()))
+    assert learner.update(stack(rows), 1, version=0)["hit"] == 0.25
+
+
+def test_an_import_that_fails_names_its_first_cause(arguments, monkeypatch, capsys):
+    def fail(*_):
+        raise ImportError("Could not import module 'Model'") from RuntimeError("operator nms does not exist")
+
+    monkeypatch.setattr(factory, "read_model", fail)
+    assert main(["train", *arguments()]) == 1
+    assert "'Model' (RuntimeError: operator nms does not exist)" in capsys.readouterr().err
 
 
 def test_a_sampler_that_misses_its_updates_is_reported_at_once(arguments, capsys):

@@ -131,6 +131,8 @@ def _way_past_damage(run: Path) -> str:
 def _load_checkpoint(config: Config, folder: Path) -> tuple[Any, Any]:
     """Load a checkpoint over the base model, with the trained adapter, which may be a script's own."""
     adapter = read_adapter_record(folder) or read_adapter_record(run_of(folder) / "model")
+    if adapter is None and not config.lora.enabled:
+        _refuse_4bit(config, run_of(folder))
     model = _load_base(config, adapter, run_of(folder))
     with ShardReader(folder) as reader:
         load_weights(reader, changing_weights(model), of_model_only=True)
@@ -156,5 +158,15 @@ def _load_saved(config: Config, folder: Path) -> tuple[Any, Any]:
         model = _load_base(config, read_adapter_record(folder), folder.parent)
         load_saved_adapter(model, folder)
         return model, load_tokenizer(config)
+    _refuse_4bit(config, folder.parent)
     whole = replace(config.model, name=str(folder), revision=None, load_in_4bit=False)
     return load_model(replace(config, model=whole, lora=LoraConfig()))
+
+
+def _refuse_4bit(config: Config, run: Path) -> None:
+    """Whole weights are loaded as they were saved, so an override that asks for 4 bits would be lost."""
+    if config.model.load_in_4bit and not load_run(run).model.load_in_4bit:
+        raise ValueError(
+            "model.load_in_4bit has no effect on a run's own weights. To evaluate them in 4 bits: "
+            f"torchrl-llm eval {run / 'config.yaml'} model.name={run / 'model'} model.load_in_4bit=true"
+        )

@@ -166,6 +166,13 @@ def _show_error(error: Exception) -> None:
         # `str` would put a sentence in quotes, and would show a bare key without saying what is wrong.
         is_sentence = error.args and " " in str(error.args[0])
         message = str(error.args[0]) if is_sentence else repr(error)
+    if isinstance(error, ImportError):
+        # transformers names only what it was asked for, and not the package that is broken.
+        root: BaseException = error
+        while root.__cause__ is not None:
+            root = root.__cause__
+        if str(root) not in message and not isinstance(root, ImportError):
+            message += f" ({type(root).__name__}: {root})"
     # The message becomes one line, but a worker's traceback in it keeps its lines.
     first, heading, trace = message.partition("\nTraceback (most recent call")
     # A note of several lines is another process's traceback, which is for `--traceback`.

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ..trainers.config.loading import load_config, split_arguments
 from ..trainers.config.overrides import swept_values
+from ..trainers.interrupts import SIGNALS
 from ..trainers.logs.loggers import check_loggers
 from ..trainers.logs.terminal import printable
 from ..trainers.report import write_report
@@ -81,12 +82,11 @@ def _train(arguments: Sequence[str]) -> int:
 
     def pass_on(number: int, frame: object) -> None:
         received.append(number)
-        process.send_signal(signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+        process.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     # Under nohup, a hang-up stays ignored.
     handlers = {
-        one: signal.signal(one, pass_on) for one in numbers if signal.getsignal(one) != signal.SIG_IGN
+        one: signal.signal(one, pass_on) for one in SIGNALS if signal.getsignal(one) != signal.SIG_IGN
     }
     try:
         status = process.wait()

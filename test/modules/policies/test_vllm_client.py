@@ -255,6 +255,11 @@ def test_bad_settings_are_refused_before_anything_starts(arguments, cause):
         VLLMServers(**arguments)
 
 
+def test_a_start_timeout_for_running_servers_brings_a_warning():
+    with pytest.warns(UserWarning, match="start_timeout has no effect"):
+        VLLMServers(["http://127.0.0.1:1"], start_timeout=5).close()
+
+
 def test_a_row_has_its_own_limit_and_stop_strings(policy, servers, tokenizer):
     def text_and_limit(**keys):
         write_object(one := row([5], group_id=0), "stop", keys.pop("stop", ()))

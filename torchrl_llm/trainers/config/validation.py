@@ -1,6 +1,7 @@
 """Refuses a config that cannot work, by its keys' names and before anything slow is loaded."""
 
 import os
+import warnings
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
@@ -122,6 +123,11 @@ def check_for_training(config: Config) -> None:
         raise ValueError("model.load_in_4bit needs lora.enabled=true: 4-bit weights cannot be trained")
     needs = [(bool(config.eval.samples), "eval.samples"), (config.eval.every != 0, "an eval.every above 0")]
     _check_needs(config, [("eval.top_k eval.top_p", *need) for need in needs])
+    if config.eval.samples is None and config.eval.temperature != Config().eval.temperature:
+        warnings.warn(  # Released runs have such configs, and must still resume.
+            "eval.temperature has no effect without eval.samples, since a run's evaluations are greedy",
+            stacklevel=2,
+        )
 
 
 def _check_images(config: Config) -> None:

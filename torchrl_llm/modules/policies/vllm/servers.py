@@ -8,6 +8,7 @@ import contextlib
 import functools
 import threading
 import time
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -33,6 +34,7 @@ from .streams import Abilities, ServerBackend, examine
 _REQUESTS_AT_ONCE = 256
 _REMEMBERED_GROUPS = 1 << 16
 _TIDY_SECONDS = 5.0
+_START_SECONDS = 900.0
 
 
 class VLLMServers(Engine):
@@ -73,7 +75,7 @@ class VLLMServers(Engine):
         trainer_address: str = "127.0.0.1",
         timeout: float = 600.0,
         retries: int = 3,
-        start_timeout: float = 900.0,
+        start_timeout: float = _START_SECONDS,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -87,6 +89,8 @@ class VLLMServers(Engine):
             raise ValueError(
                 "engine options, gpus and host have no effect on servers that are already running"
             )
+        if self.urls and start_timeout != _START_SECONDS:
+            warnings.warn("start_timeout has no effect on servers that are already running", stacklevel=2)
         if gpus and len(gpus) != self._count:
             raise ValueError(f"gpus must have one entry for each of the {self._count} servers")
         self._gpus = [visible_gpus(str(entry)) for entry in gpus]
