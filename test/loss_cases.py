@@ -122,6 +122,8 @@ def uncertain_only(log_prob, old_log_prob, advantage, *, entropy, cut, share=0.2
 class Squared(GRPOLoss):
     """No sum over micro-batches gives this loss."""
 
+    shift = 1
+
     def forward(self, batch):
         outputs = super().forward(batch)
-        return outputs.set("loss_objective", (outputs["loss_objective"] + 1).square())
+        return outputs.set("loss_objective", (outputs["loss_objective"] + self.shift).square())

@@ -25,6 +25,10 @@ OPTIONS += [{"objective": uncertain_only}]
 CUTS = [0, 1]  # Rank 0 has no episode at all, or one of the five.
 
 
+class Unshifted(Squared):
+    shift = 0  # The loss here is -1.03, so adding 1 would magnify its rounding 40 times.
+
+
 def check_sharding(batch):
     """Both ranks have the whole batch here, so FSDP's mean over ranks is the whole gradient."""
     GRPOLoss(plain := tiny_model(tie_word_embeddings=False)).backward(batch)
@@ -41,7 +45,7 @@ def check_sharding(batch):
 def check_shard_model(episodes, rank):
     """Each rank has its own part, so their numbers of passes differ, down to none."""
     cases = [("llama", OPTIONS[0]), ("bloom", OPTIONS[1]), ("qwen3_moe", {"entropy_coeff": 0.1})]
-    for kind, name, options in [*((GRPOLoss, *case) for case in cases), (Squared, "llama", OPTIONS[2])]:
+    for kind, name, options in [*((GRPOLoss, *case) for case in cases), (Unshifted, "llama", OPTIONS[2])]:
         plain, model = tiny_model(name), shard_model(tiny_model(name))
         expected = kind(plain, **options).backward(stack(flat(episodes)))
         whole = take_gradient(plain)
