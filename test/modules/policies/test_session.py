@@ -95,6 +95,18 @@ def test_a_variants_session_has_its_settings_while_the_policys_is_open(policy):
     assert [(float(one["temperature"]), len(one["tokens", "response"])) for one in rows] == [(1, 4), (0, 2)]
 
 
+def test_a_policy_and_its_variants_count_the_versions_of_their_weights_together(policy):
+    early = policy.variant(temperature=0)
+    policy.update_weights()
+    with early.session():
+        assert [int(one(row([3]))["policy_version"]) for one in (policy, early)] == [1, 1]
+    early.update_weights()
+    assert int(policy(row([3]))["policy_version"]) == 2
+    copied = copy.deepcopy(policy)
+    copied.update_weights()
+    assert (policy.version, early.version, copied.version) == (2, 2, 3)
+
+
 def test_a_row_that_is_answered_again_loses_the_versions_of_its_earlier_response(policy):
     with policy.session() as session:
         one = session.submit(row([3]), max_new_tokens=2).result(PATIENCE)

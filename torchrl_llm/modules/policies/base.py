@@ -66,7 +66,6 @@ class BasePolicy(TensorDictModuleBase):
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(f"stop must hold strings that are not empty, not {stop!r}")
         self.model = model
-        self.version = 0
         self.in_keys = ["context"]
         self._set_distribution(temperature, top_k, top_p, records=True)
         tokenizer = tokenizer_of(tokenizer)
@@ -89,6 +88,15 @@ class BasePolicy(TensorDictModuleBase):
         keys = [PROMPT, RESPONSE, LOG_PROBS, TEXT, "finish_reason", "temperature", "policy_version"]
         keys += ["top_k", "top_p"] * self._distribution.truncates
         self.out_keys = keys + [KEPT_TOKENS, KEPT_COUNTS] * self._distribution.records
+
+    @property
+    def version(self) -> int:
+        """How often the weights were updated, through this policy or one of its variants."""
+        return self._open.version
+
+    @version.setter
+    def version(self, version: int) -> None:
+        self._open.version = version
 
     @property
     def _distribution(self) -> Distribution:
@@ -161,8 +169,8 @@ class BasePolicy(TensorDictModuleBase):
     ) -> Self:
         """Return a policy with other sampling settings, on the same model and engine.
 
-        It has its own random generator, so evaluating with it does not change the samples of training. Its
-        `version` starts at this policy's, and does not follow this policy's later updates.
+        It has its own random generator, so evaluating with it does not change the samples of training. It
+        shares this policy's `version`, as it does the weights.
 
         Args:
             temperature: 0 is greedy.

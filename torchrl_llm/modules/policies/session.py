@@ -156,21 +156,24 @@ def _write(row: TensorDictBase, request: Request, with_versions: bool) -> Tensor
 
 
 class OpenSession:
-    """The driver that a policy and its variants share, while anyone uses it. A copy has none open."""
+    """What a policy and its variants share: the weights' version, and a driver while anyone uses it.
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+    A copy has the version, and no driver.
+    """
+
+    def __init__(self, version: int = 0) -> None:
+        self.version, self.lock = version, threading.RLock()
         self._driver: Driver | None = None
         self._users = 0
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return OpenSession, ()
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return OpenSession, (self.version,)
 
     @contextmanager
     def use(self, policy: "BasePolicy") -> Iterator[Session]:
         with self.lock:
             if self._driver is None or not self._users:
-                self._driver = Driver(policy.version, after=self._driver)
+                self._driver = Driver(self.version, after=self._driver)
             driver, self._users = self._driver, self._users + 1
         session = Session()
         session._policy, session._driver = policy, driver
@@ -184,10 +187,10 @@ class OpenSession:
                 driver.close()
 
     @contextmanager
-    def set_aside(self, policy: "BasePolicy") -> Iterator[None]:
+    def set_aside(self) -> Iterator[None]:
         """Within this context, calls get a new session and cache, unless others use the open one too."""
         with self.lock:
-            driver, version = self._driver if self._users == 1 else None, policy.version
+            driver, version = self._driver if self._users == 1 else None, self.version
             if driver is not None:
                 self._driver, self._users = None, 0
         try:
@@ -195,5 +198,5 @@ class OpenSession:
         finally:
             if driver is not None:
                 self._driver, self._users = driver, 1
-                if policy.version != version:
-                    driver.update(lambda: None, policy.version)
+                if self.version != version:
+                    driver.update(lambda: None, self.version)
