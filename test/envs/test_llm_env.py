@@ -174,6 +174,13 @@ def test_a_template_takes_any_columns_name_and_gives_no_text_for_a_null(tokenize
     assert first_messages(tokenizer, {"prompt": "q", **columns}, template) == [("user", expected)]
 
 
+@pytest.mark.parametrize("name", ["Option A", "meta.topic"])
+def test_a_templates_only_placeholder_may_be_any_columns_name(tokenizer, name):
+    prompt = {"prompt": "q", "Option A": "cats", "meta": {"topic": "cats"}}
+    expected = first_context(tokenizer, {"prompt": "On cats"})
+    assert first_context(tokenizer, prompt, PromptTemplate(f"On {{{name}}}")) == expected
+
+
 def test_a_dotted_name_is_text_unless_its_column_holds_a_dict(tokenizer):
     template = PromptTemplate("{prompt} {user.name}")
     assert first_messages(tokenizer, {"prompt": "q", "user": "Ann"}, template) == [("user", "q {user.name}")]
@@ -197,6 +204,7 @@ def test_templates_apply_in_order_once_and_keep_a_prompts_own_system_message(tok
         ("{prompt} {answer}", "show the model"),
         ("{prompt} {answer.text}", "show the model"),
         ("x", "no placeholder"),
+        (r"Put it in \boxed{like this}", "no placeholder"),
     ],
 )
 def test_bad_templates_are_refused(tokenizer, template, cause):

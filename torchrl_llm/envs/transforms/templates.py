@@ -64,13 +64,12 @@ class PromptTemplate(LLMTransform):
         **chat_options: Any,
     ) -> None:
         super().__init__()
-        names = columns_in(template, {"answer": {}})
-        if "answer" in (name.partition(".")[0] for name in names):
+        if "answer" in (name.partition(".")[0] for name in columns_in(template, {"answer": {}})):
             raise ValueError(
                 "{answer} would show the model the answer: write {{answer}} for those characters"
             )
-        if not names:
-            raise ValueError(f"the template {template!r} has no placeholder, such as {{prompt}}")
+        # Only a prompt's columns tell whether `{Option A}` is a placeholder, so `_shape` checks again.
+        _require_placeholder(template, {match[2] for match in _PLACEHOLDER.finditer(template) if match[2]})
         if any(isinstance(pair, str | Mapping) or len(pair) != 2 for pair in examples):
             raise ValueError("examples must be (question, response) pairs")
         self.template, self.system, self.examples = template, system, list(examples)
@@ -81,6 +80,7 @@ class PromptTemplate(LLMTransform):
         messages = draft.messages
         asked = [message for message in messages if message["role"] == "user"]
         if asked:
+            _require_placeholder(self.template, columns_in(self.template, columns))
             asked[-1]["content"] = fill(self.template, {**columns, "prompt": asked[-1]["content"]})
         elif self.template != "{prompt}":
             raise ValueError("a prompt has no user message for the template to word")
@@ -93,6 +93,11 @@ class PromptTemplate(LLMTransform):
             opening.append({"role": "user", "content": text})
             opening.append({"role": "assistant", "content": response})
         draft.messages = opening + messages
+
+
+def _require_placeholder(template: str, names: set[str]) -> None:
+    if not names:
+        raise ValueError(f"the template {template!r} has no placeholder, such as {{prompt}}")
 
 
 def _is_placeholder(name: str, values: Mapping[str, Any]) -> bool:
