@@ -72,6 +72,21 @@ def test_a_recipe_a_run_and_a_checkpoint_give_what_the_run_measured(
     assert len({line["eval/sampled_reward"] for line in lines}) == 3
 
 
+@pytest.mark.parametrize("source", ["", "checkpoints/step-000002"])
+@pytest.mark.parametrize("export", ["merged", "adapter"])
+def test_a_lora_key_that_the_trained_adapter_passes_over_is_named(finished_run, capsys, export, source):
+    folder = finished_run(f"lora.enabled=true lora.export={export} train.steps=2") / source
+
+    def output(*changes):
+        capsys.readouterr()
+        assert main(["eval", "--json", str(folder), *changes]) == 0
+        return capsys.readouterr()
+
+    plain, changed = output(), output("lora.alpha=1")
+    assert changed.out == plain.out
+    assert "lora.alpha has no effect" in changed.err and "no effect" not in plain.err
+
+
 def test_a_checkpoint_is_exported_as_a_plain_model(run, tmp_path):
     run("lora.enabled=true train.steps=2", "short")
     run("lora.enabled=true train.steps=3 checkpoint.every=2")

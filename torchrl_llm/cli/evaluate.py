@@ -29,7 +29,7 @@ from ..trainers.parts import make_eval_collector
 from ..trainers.runs.adapters import AdapterRecord, load_saved_adapter, read_adapter_record
 from ..trainers.runs.checkpoints import Checkpoints, verify
 from ..trainers.runs.export import write_model
-from ..trainers.runs.record import command_of, load_run, read_record, run_of
+from ..trainers.runs.record import command_of, load_run, read_record, run_of, saved_config
 from ..trainers.runs.verification import Mismatch
 from ..trainers.runs.weights import ShardReader, base_checksum, load_weights
 from ..trainers.sft.data import count_trained
@@ -141,6 +141,8 @@ def _load_checkpoint(config: Config, folder: Path) -> tuple[Any, Any]:
 
 def _load_base(config: Config, adapter: AdapterRecord | None, run: Path) -> Any:
     """Load the model that the run began with. Warn if an adapter was trained over other base weights."""
+    if adapter is not None:
+        _warn_of_lora_keys(config, run)
     model = load_whole(config, find_device(config.model.device, "model.device"), adapter)
     first = read_record(run)["fingerprints"].get("model.name")
     if hasattr(model, "peft_config") and first and first != str(base_checksum(model)):
@@ -159,14 +161,23 @@ def _load_saved(config: Config, folder: Path) -> tuple[Any, Any]:
         load_saved_adapter(model, folder)
         return model, load_tokenizer(config)
     _refuse_4bit(config, folder.parent)
+    _warn_of_lora_keys(config, folder.parent)
     whole = replace(config.model, name=str(folder), revision=None, load_in_4bit=False)
     return load_model(replace(config, model=whole, lora=LoraConfig()))
 
 
 def _refuse_4bit(config: Config, run: Path) -> None:
     """Whole weights are loaded as they were saved, so an override that asks for 4 bits would be lost."""
-    if config.model.load_in_4bit and not load_run(run).model.load_in_4bit:
+    if config.model.load_in_4bit and not saved_config(run).model.load_in_4bit:
         raise ValueError(
             "model.load_in_4bit has no effect on a run's own weights. To evaluate them in 4 bits: "
             f"torchrl-llm eval {run / 'config.yaml'} model.name={run / 'model'} model.load_in_4bit=true"
         )
+
+
+def _warn_of_lora_keys(config: Config, run: Path) -> None:
+    """Name the overrides that a trained adapter passes over. Released commands accept them."""
+    trained = saved_config(run).lora
+    for name in ("rank", "alpha", "targets"):
+        if getattr(config.lora, name) != getattr(trained, name):
+            warnings.warn(f"lora.{name} has no effect on a model that is already trained", stacklevel=2)

@@ -79,6 +79,11 @@ def run_of(source: Path) -> Path:
     return parent.parent if parent.name == "checkpoints" and not (source / "run.json").exists() else source
 
 
+def saved_config(run: Path, changes: Sequence[str] = ()) -> Config:
+    """A run's `config.yaml` with these overrides. The files that it names need not exist."""
+    return read_config(changes, (run / "config.yaml").absolute())
+
+
 def load_run(run: str | Path, changes: Sequence[str] = ()) -> Config:
     """The config that resumes a run. Its relative paths still lead where they did when it began."""
     run = Path(run).expanduser()
@@ -86,7 +91,7 @@ def load_run(run: str | Path, changes: Sequence[str] = ()) -> Config:
     origin = run.resolve() / record["started_in"]
     if odd := [change for change in changes if "=" not in change or change.lstrip("+").startswith("run.")]:
         raise ValueError(f"after a run, expected key=value for a key outside run, not {odd[0]!r}")
-    config = read_config(changes, (run / "config.yaml").absolute())
+    config = saved_config(run, changes)
     config.run.dir, config.run.resume = str(run), True
     given = {change.lstrip("+").partition("=")[0] for change in changes}
     for key in (key for key in keys_like(config, (*_LOCATIONS, *CODE_KEYS)) if key not in given):
@@ -104,7 +109,7 @@ def load_run(run: str | Path, changes: Sequence[str] = ()) -> Config:
 def allowed_changes(run: Path, config: Config) -> dict[str, Any]:
     """How the config differs from the run's, as [before, after] by key. Raises for what may not change."""
     record, config = read_record(run), with_implied_top_k(config)
-    saved = read_config((), (run / "config.yaml").absolute())
+    saved = saved_config(run)
     if config.images.enabled is None:  # A run records what it has found.
         saved.images.enabled = None
     # A copy in a folder has no revision.
