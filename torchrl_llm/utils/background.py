@@ -2,9 +2,9 @@
 
 A plain function gets a daemon thread, and all coroutines share one event loop in another.
 
-`ThreadPoolExecutor` and `asyncio.to_thread` will not do, because Python waits for their threads at exit, so a
-function that never returns would keep the program from ending. `asyncio.run` will not do either: it fails
-where a loop is already running, as in a notebook, and it closes the loop that a function's client is tied to.
+A stock `ThreadPoolExecutor` will not do, because Python waits for its threads at exit, so a function that
+never returns would keep the program from ending. `asyncio.run` will not do either: it fails where a loop
+is already running, as in a notebook, and it closes the loop that a function's client is tied to.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -44,7 +44,9 @@ def running_loop(name: str | None = None) -> asyncio.AbstractEventLoop:
 @functools.cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
     """One loop for the life of a process, since clients that a function keeps are tied to their loop."""
-    return running_loop()
+    loop = running_loop()
+    loop.set_default_executor(_ThreadForEachCall())
+    return loop
 
 
 def _leave_a_blocked_loop() -> None:
@@ -74,8 +76,10 @@ def start_coroutine(call: Callable[[], Any], loop: asyncio.AbstractEventLoop | N
 
 
 def _start(call: functools.partial) -> Future:
-    if is_async(call.func):
-        return start_coroutine(call, _loop(os.getpid()))
+    return start_coroutine(call, _loop(os.getpid())) if is_async(call.func) else _start_thread(call)
+
+
+def _start_thread(call: Callable[[], Any]) -> Future:
     future: Future = Future()
     future.set_running_or_notify_cancel()
 
@@ -88,6 +92,16 @@ def _start(call: functools.partial) -> Future:
     # A daemon, and not a pool's thread: one that never returns must not keep the program from ending.
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+class _ThreadForEachCall(ThreadPoolExecutor):
+    """Serves `asyncio.to_thread`. Agents wait for each other in their calls, so a bounded pool would stall.
+
+    asyncio takes no other kind of executor as a loop's default.
+    """
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        return _start_thread(functools.partial(function, *args, **kwargs))
 
 
 def raise_in_thread(thread: int, kind: type[BaseException]) -> None:

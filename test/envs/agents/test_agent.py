@@ -229,6 +229,31 @@ def test_a_call_that_is_not_to_be_trained_adds_nothing_to_the_loss(model, tokeni
 
 
 @pytest.mark.parametrize(
+    ("name", "returned", "is_truncated"),
+    [("policy-untrained", 1, False), ("policy-untrained", None, True), ("policy", 1, True)],
+)
+def test_a_last_call_that_is_cut_off_truncates_only_if_it_counts(tokenizer, name, returned, is_truncated):
+    def agent(base_url, api_key):
+        ask = asker(base_url, api_key)
+        ask(user("Q"))
+        ask(user("Yes or no?"), model=name, max_tokens=1)
+        return returned
+
+    ((_, last),) = play(tokenizer, [Agent(agent), Reward(lambda response: 0)], ["7", "y" + CUT_OFF])
+    flags = [bool(last["next", key]) for key in ("done", "truncated", "terminated")]
+    assert flags == [True, is_truncated, not is_truncated]
+
+
+def test_async_agents_may_all_wait_in_threads(tokenizer):
+    async def agent(base_url, api_key):
+        await asyncio.to_thread(lambda: asker(base_url, api_key)(user("Q")))
+        return 1
+
+    episodes = play(tokenizer, [Agent(agent, timeout=60)], *[["7"]] * 33)  # A stock pool has up to 32.
+    assert [rewards(episode) for episode in episodes] == [[1]] * 33
+
+
+@pytest.mark.parametrize(
     ("returned", "reward"), [(0.25, 0.25), (True, 1), (torch.tensor(2.0), 2), ("7", 10), ("8", 0), (None, 10)]
 )
 def test_a_number_is_the_reward_and_text_goes_to_the_rewards(tokenizer, returned, reward):

@@ -176,7 +176,7 @@ class Agent(TurnTransform):
             if self._next_turn(self._episodes[place], result, room):
                 set_ending(result)
             else:
-                self._finish(self._episodes.pop(place), result)
+                self._finish(self._episodes.pop(place), row, result)
         return next_tensordict
 
     def _hand_over(self, episode: _Episode, row: TensorDictBase, result: TensorDictBase) -> None:
@@ -242,12 +242,15 @@ class Agent(TurnTransform):
         episode.met_limit = refusal.code in ("max_turns", "context_length_exceeded")
         episode.run.answer(call, refusal)
 
-    def _finish(self, episode: _Episode, result: TensorDictBase) -> None:
+    def _finish(self, episode: _Episode, row: TensorDictBase, result: TensorDictBase) -> None:
         value, failure = episode.run.value, episode.run.failure
         value = value.tolist() if hasattr(value, "tolist") else value
         is_number = isinstance(value, Real) and not math.isinf(value)
         if episode.met_limit:
             set_ending(result, truncated=True)
+        elif episode.context and value is not None and not row.get(TRAINED) and self._may_go_on(row, result):
+            # This response is neither trained nor scored, so it may be cut off without harm.
+            result.update({"truncated": torch.tensor([False]), "terminated": torch.tensor([True])})
         if episode.met_limit and episode.context is not None:
             failure = None  # The policy ran into the limit, so its last response is scored.
         elif failure is None and not is_number:
