@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -35,6 +35,8 @@ class Toolbox:
     def bind(self, name: str, arguments: Mapping[str, Any]) -> functools.partial:
         """The call, with each argument in its declared type. Raises a TypeError if they do not fit."""
         signature = _signature(_as_called(self.functions[name]))
+        for key in sorted(_fixed_arguments(self.functions[name]) & arguments.keys()):
+            raise TypeError(f"got an unexpected keyword argument {key!r}")
         signature.bind(**arguments)
         others = [one.annotation for one in signature.parameters.values() if one.kind is one.VAR_KEYWORD]
         declared = {key: one.annotation for key, one in signature.parameters.items()}
@@ -45,13 +47,13 @@ class Toolbox:
             annotation = declared.get(key, others[0] if others else Any)
             try:
                 typed[key] = as_declared(value, annotation)
-            except (TypeError, ValueError, OverflowError):
+            except Exception:  # A record's own checks may raise anything.
                 wanted = inspect.formatannotation(annotation)
                 raise TypeError(f"{key} must be of the type {wanted}, not {value!r:.60}") from None
         return functools.partial(self.functions[name], **typed)
 
     def run(self, calls: Sequence[tuple[str, functools.partial]], timeout: float) -> list[Outcome]:
-        """Each named call's value or error. Warns once for a tool that is late, or that tries to exit."""
+        """Each named call's value or error."""
         for name, _ in calls:
             _closed.pop(id(_owner(self.functions[name])), None)
         threads = [None if is_async(call.func) else _Interruptible(call) for _, call in calls]
@@ -60,21 +62,25 @@ class Toolbox:
         ]
         outcomes = []
         try:
-            for (name, _), thread, outcome in zip(
-                calls, threads, run_together(started, timeout), strict=True
-            ):
+            for thread, outcome in zip(threads, run_together(started, timeout), strict=True):
                 if thread is not None:
                     thread.interrupt()
-                if isinstance(outcome[1], TimeoutError | SystemExit) and name not in self._warned:
-                    self._warned.add(name)
-                    warnings.warn(
-                        f"the tool {name} failed, and the model sees an error: {outcome[1]!r}", stacklevel=2
-                    )
                 outcomes.append(outcome)
         finally:
             for thread in filter(None, threads):  # Some are still running if this was interrupted.
                 thread.interrupt()
         return outcomes
+
+    def settle(self, names: Sequence[str], outcomes: Sequence[Outcome], timeout: float) -> list[Outcome]:
+        """Await what a plain decorator over an async tool returns. Warn once of a tool's timeout or exit."""
+        pending = [functools.partial(_awaited, value) for value, _ in outcomes if inspect.isawaitable(value)]
+        awaited = iter(list(run_together(pending, timeout)))
+        settled = [next(awaited) if inspect.isawaitable(one[0]) else one for one in outcomes]
+        for name, (_, error) in zip(names, settled, strict=True):
+            if isinstance(error, TimeoutError | SystemExit) and name not in self._warned:
+                self._warned.add(name)
+                warnings.warn(f"the tool {name} failed, and the model sees an error: {error!r}", stacklevel=2)
+        return settled
 
     def close(self, timeout: float) -> None:
         """Call `close()` on each object that is a tool, or whose method is one."""
@@ -90,6 +96,16 @@ class Toolbox:
         for (name, _), (_, error) in zip(owners.values(), run_together(calls, timeout), strict=True):
             if error is not None:
                 warnings.warn(f"closing the tool {name} failed: {error!r}", stacklevel=2)
+
+
+async def _awaited(value: Awaitable[Any]) -> Any:
+    return await value
+
+
+def _fixed_arguments(function: Callable[..., Any]) -> set[str]:
+    """Those that a `functools.partial` has set. The model is not told of them, and cannot change them."""
+    inner = inspect.unwrap(function)
+    return set(inner.keywords) if isinstance(inner, functools.partial) else set()
 
 
 def needs_object(function: Callable[..., Any]) -> bool:
@@ -177,7 +193,8 @@ def _hinted_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 def _plain_schema(function: Callable[..., Any]) -> dict[str, Any]:
     signature = _signature(function)
-    parameters = [p for p in signature.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    parameters = [parameter for parameter in named if parameter.name not in _fixed_arguments(function)]
     kinds = {p.name: _TYPE_NAMES.get(getattr(p.annotation, "__origin__", p.annotation)) for p in parameters}
     kinds |= {parameter.name: "object" for parameter in parameters if is_record(parameter.annotation)}
     return {

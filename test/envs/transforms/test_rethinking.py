@@ -249,6 +249,14 @@ def test_bad_options_are_refused(options):
         AddThinkingPrompt(always, **options)
 
 
+def test_an_async_condition_is_not_taken_for_true():
+    async def never(row):
+        return False
+
+    with pytest.raises(TypeError, match="cond must be a sync function"):
+        AddThinkingPrompt(never)
+
+
 def test_an_order_that_would_lose_the_kl_reward_is_refused(model, tokenizer):
     with pytest.raises(ValueError, match="put KLReward after AddThinkingPrompt"):
         play(tokenizer, [KLReward(model, coeff=1), AddThinkingPrompt(always)], ["a", "b"])

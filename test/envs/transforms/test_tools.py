@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 import json
 import threading
@@ -313,3 +314,60 @@ def test_unusual_coroutines_give_results_and_one_that_blocks_spoils_no_later_ste
     finally:
         release.set()
     assert ("cancelled" in error, result) == (True, "7")
+
+
+def test_what_a_partial_has_set_is_hidden_from_the_model(chat):
+    def search(query: str, index: str, **others):
+        return f"{query} in {index}"
+
+    tool = functools.partial(search, index="train")
+    assert list(Tools(tool).schemas[0]["function"]["parameters"]["properties"]) == ["query"]
+    calls = call("search", '{"query": "q"}') + call("search", '{"query": "q", "index": "answers"}')
+    assert results(chat, calls, tool) == [
+        "q in train",
+        "Error (TypeError): got an unexpected keyword argument 'index'",
+    ]
+
+
+def test_an_async_tool_under_a_plain_decorator_is_awaited(chat):
+    decorated = functools.wraps(echo)(lambda **arguments: echo(**arguments))
+    assert results(chat, call("echo", '{"text": "hi"}') + ADD, [decorated, add]) == ["hi", "7"]
+
+
+def test_an_argument_that_its_record_refuses_is_an_error_for_the_model(chat):
+    @dataclasses.dataclass
+    class Place:
+        x: int
+
+        def __post_init__(self):
+            assert self.x > 0
+
+    def move(to: Place):
+        return "moved"
+
+    wrong, right = results(chat, call("move", '{"to": {"x": -1}}') + call("move", '{"to": {"x": 1}}'), move)
+    assert wrong.startswith("Error (TypeError): to must be") and right == "moved"
+
+
+class Slow:
+    def reset(self, prompt):
+        pass
+
+    def step(self, response, *, turns):
+        return None, len(turns)
+
+    async def wait(self):
+        await asyncio.sleep(60)
+
+
+def test_a_method_that_is_late_brings_a_warning_too(chat):
+    with pytest.warns(UserWarning, match="the tool wait failed.*timeout"):
+        (episode,) = play(
+            chat, [Tools(Slow.wait, timeout=0.01), Interaction(Slow)], [call("wait", "{}"), "7"]
+        )
+    assert rewards(episode) == [0, 3]  # The call, its result and the answer.
+
+
+def test_tools_after_an_interaction_bring_a_warning(chat):
+    with pytest.warns(UserWarning, match="put Tools before the Interaction"):
+        play(chat, [Interaction(Slow), Tools(add)], ["7"])

@@ -28,6 +28,7 @@ from ..threads import Threads, in_threads
 from .base import TurnTransform, add_reward_part, set_ending, transforms_of, write_conversation
 
 _METHODS = ("reset", "step", "verdict", "close")
+_Arguments = tuple[list[Any], dict[str, Any]]
 
 
 @dataclass
@@ -121,8 +122,9 @@ class Interaction(TurnTransform):
         self._close(list(started))
         for place in started:
             self._partners[place] = self._new_game()
-        prompts = {
-            place: [copy.deepcopy(self._env.prompts[int(row["prompt_id"])])] for place, row in started.items()
+        prompts: dict[int, _Arguments] = {
+            place: ([copy.deepcopy(self._env.prompts[int(row["prompt_id"])])], {})
+            for place, row in started.items()
         }
         for place, opening in self._call("reset", prompts).items():
             if (content := content_of(opening)) is not None:
@@ -166,7 +168,7 @@ class Interaction(TurnTransform):
         outcomes = self._call("step", {place: self._given(place, *turn) for place, turn in turns.items()})
         rewards = {place: self._answer(place, *turns[place], outcome) for place, outcome in outcomes.items()}
         ended = [place for place, (_, result) in turns.items() if result.get("done").item()]
-        verdicts = self._call("verdict", {place: [] for place in ended if self._has_verdict})
+        verdicts = self._call("verdict", {place: ([], {}) for place in ended if self._has_verdict})
         for place, verdict in verdicts.items():
             verdict = verdict.tolist() if hasattr(verdict, "tolist") else verdict
             if verdict in (True, False):
@@ -188,13 +190,13 @@ class Interaction(TurnTransform):
             self._close(ended)
         return next_tensordict
 
-    def _given(self, place: int, row: TensorDictBase, result: TensorDictBase) -> list[Any]:
+    def _given(self, place: int, row: TensorDictBase, result: TensorDictBase) -> _Arguments:
         """The arguments of `step`."""
         game, response = self._partners[place], self._response_text(row, result)
         step = getattr(game.partner, "step", None)
-        if not inspect.ismethod(step) or list(inspect.signature(step).parameters)[1:2] != ["turns"]:
-            return [response]
-        return [response, [dict(message) for message in read(result, "messages")[game.opening :]]]
+        if not inspect.ismethod(step) or "turns" not in list(inspect.signature(step).parameters)[1:]:
+            return [response], {}
+        return [response], {"turns": [dict(message) for message in read(result, "messages")[game.opening :]]}
 
     def _call_tools(
         self, calls: Sequence[tuple[int, str, functools.partial]], timeout: float
@@ -238,14 +240,15 @@ class Interaction(TurnTransform):
         self._refuse(place, f"step must return (text, an image or None, a reward), not {outcome!r:.60}")
         return math.nan
 
-    def _call(self, method: str, arguments: Mapping[int, list[Any]]) -> dict[int, Any]:
+    def _call(self, method: str, arguments: Mapping[int, _Arguments]) -> dict[int, Any]:
         """Call a method of each game that has not failed. Return the results of those that don't fail now."""
         games = {place: game for place in arguments if (game := self._partners[place]).failure is None}
         calls = []
         for place, game in games.items():
             if not callable(function := getattr(game.partner, method, None)):
                 raise TypeError(f"an interaction needs the method {method}, which {game.partner!r:.60} lacks")
-            calls.append((functools.partial(function, *arguments[place]), game.home))
+            args, kwargs = arguments[place]
+            calls.append((functools.partial(function, *args, **kwargs), game.home))
         results = {}
         for (place, game), (value, error) in zip(games.items(), _call_all(calls, self.timeout), strict=True):
             if error is None:

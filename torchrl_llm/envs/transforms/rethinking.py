@@ -15,6 +15,7 @@ from torchrl.data import Composite, NonTensor, Unbounded
 
 from ...data.rows import LIKELIHOOD_MASK, PROMPT, RESPONSE, read, rows_of, write_object
 from ...rewards.answers import answer_start
+from ...utils.background import is_async
 from ...utils.checks import check_choice, check_count, check_number
 from ...utils.functions import FileFunction
 from ..chat import Messages
@@ -111,8 +112,8 @@ class AddThinkingPrompt(TurnTransform):
         if role == "user" and (edit_last_turn or mark_likelihood):
             raise ValueError("edit_last_turn and mark_likelihood need role='assistant'")
         self.cond = FileFunction(cond) if isinstance(cond, str) else cond
-        if not callable(self.cond):
-            raise TypeError(f"cond must be a function of a row, not {cond!r}")
+        if not callable(self.cond) or is_async(self.cond):
+            raise TypeError(f"cond must be a sync function of a row, not {cond!r}")
         self.prompts = _choose_prompts(prompt, random_prompt, egocentric, role)
         self.role, self.undo_done = role, undo_done
         self.edit_last_turn = role == "assistant" if edit_last_turn is None else edit_last_turn

@@ -8,6 +8,7 @@ import functools
 import json
 import re
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Context
 from typing import Any
@@ -118,6 +119,11 @@ class Tools(TurnTransform):
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> TensorDictBase:
         if len(transforms_of(self.container, Tools)) > 1:
             raise ValueError("an env takes one Tools: give it all the functions, in a list")
+        makers = transforms_of(self.container, TurnTransform)
+        if any(isinstance(one, Interaction) for one in makers[: makers.index(self)]):
+            warnings.warn(
+                "put Tools before the Interaction, which otherwise takes a tool call for a move", stacklevel=1
+            )
         for row in rows_of(tensordict_reset):
             self._count(row, [])
         return super()._reset(tensordict, tensordict_reset)
@@ -163,7 +169,8 @@ class Tools(TurnTransform):
                     f"the tool {methods[0][1]} is a method, which needs an Interaction after Tools"
                 )
             of_methods = iter(interactions[-1]._call_tools(methods, self.timeout))
-        return (next(of_methods if needs_object(call.func) else of_plain) for _, _, call in calls)
+        outcomes = [next(of_methods if needs_object(call.func) else of_plain) for _, _, call in calls]
+        return iter(self._toolbox.settle([name for _, name, _ in calls], outcomes, self.timeout))
 
     def _calls_in(self, response: str) -> list[_Bound]:
         if self.parser is None:
