@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from runs import finish, same_weights, start, step_lines, wait_for_step
+from runs import descendants, finish, has_ended, same_weights, start, step_lines, wait_for_step, wait_until
 
 from torchrl_llm.cli import main
 from torchrl_llm.trainers import load_run
@@ -47,6 +47,16 @@ def test_a_signal_saves_the_run_and_ends_the_sweep(arguments, tmp_path):
     finish(process, 130)
     assert list((tmp_path / "run").iterdir()) == [folder]
     assert (folder / f"checkpoints/step-{len(step_lines(folder)):06}").exists()
+
+
+@pytest.mark.fresh_interpreters
+def test_a_run_does_not_outlive_a_sweep_that_is_killed(arguments, tmp_path):
+    with start("train", "-m", *arguments("train.steps=500000 eval.every=0 seed=0,1")) as process:
+        wait_for_step(tmp_path / "run/0-seed=0", 1)
+        children = descendants(process)
+        process.kill()
+        wait_until(lambda: all(map(has_ended, children)))
+    assert children
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from ..trainers.logs.loggers import check_loggers
 from ..trainers.logs.terminal import printable
 from ..trainers.report import write_report
 from ..trainers.runs.folder import check_available, make_dated_folder
+from ..utils.processes import end_with_this_process
 
 _MOST_RUNS = 1000
 
@@ -78,6 +79,7 @@ def _train(arguments: Sequence[str]) -> int:
     process = subprocess.Popen(
         [sys.executable, "-m", "torchrl_llm", "train", *arguments], start_new_session=True
     )
+    end_with_this_process(process.pid)
     received: list[int] = []
 
     def pass_on(number: int, frame: object) -> None:

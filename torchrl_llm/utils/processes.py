@@ -98,7 +98,7 @@ def end_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def end_with_this_process(process: int) -> None:
-    """Have the watcher kill a process that another library started.
+    """Have the watcher kill a single process, such as one that another library started.
 
     The process is known by its start time too, since ids are reused.
     """
