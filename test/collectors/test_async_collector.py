@@ -360,3 +360,26 @@ def test_the_learner_leaves_cores_to_a_computing_worker_and_takes_them_back(make
 def test_what_cannot_work_is_refused(make, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make(**options)
+
+
+def test_a_function_that_wraps_a_policy_is_said_to_get_no_weights(make, model, tokenizer):
+    policy = TransformersPolicy(model, tokenizer, max_new_tokens=2)
+    collector = make(numbered_env(tokenizer), lambda batch: policy(batch), max_staleness=0)
+    collector.next()
+    with pytest.warns(UserWarning, match="a model that it calls is never updated"):
+        collector.update_policy_weights_()
+        collector.next()
+
+
+class Wrapping(TransformersPolicy):
+    def forward(self, batch):
+        return super().forward(batch)
+
+
+def test_a_subclass_that_overrides_forward_gets_new_weights(make, model, tokenizer):
+    collector = make(numbered_env(tokenizer), Wrapping(model, tokenizer, max_new_tokens=2), max_staleness=0)
+    collector.next()
+    with torch.no_grad():
+        model.lm_head.weight.mul_(3)
+    collector.update_policy_weights_()
+    assert_sampler_is_exact(model, collector.next())

@@ -47,7 +47,7 @@ class AsyncLLMCollector(GroupCollector):
     Args:
         env: an `LLMEnv`, usually with transforms, or a function that makes one.
         policy: a `TransformersPolicy`, a `VLLMPolicy` (whose engine moves to the workers), or any function
-            from a batch to that batch with responses.
+            from a batch to that batch with responses. A function gets no new weights.
         policy_factory: in place of `policy`, a function that makes it in each worker.
         model: whose weights the workers start with, and get when `update_policy_weights_` is given none.
             By default, the policy's.

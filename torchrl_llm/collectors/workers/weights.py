@@ -5,6 +5,7 @@ samples under mixed precision keeps in bf16 those that it would round at each us
 weights as they are.
 """
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +15,7 @@ from torch import Tensor, nn
 from ...modules.buckets import Bucket
 from ...modules.log_probs import has_adapter
 from ...modules.model.casting import autocast_weights
-from ...modules.model.patching import compute_dtype
-from ...modules.model.unwrapping import plain_names
+from ...modules.model.unwrapping import compute_dtype, plain_names
 from ...modules.model.weights import StreamedWeights, copy_weights, link_weights
 from ...modules.policies.base import BasePolicy
 from ...modules.policies.transformers import TransformersPolicy
@@ -63,6 +63,12 @@ def _load(policy: Any, target: Any, order: Load) -> None:
     if order.parcel is None:
         if order.version and own is not None:
             raise WeightsRefused("a new version came without weights: with policy_factory, give model= too")
+        if order.version:
+            warnings.warn(
+                "the policy is a function or has no weights of its own, so a model that it calls is never "
+                "updated in a worker. To wrap a policy that learns, subclass it and override forward",
+                stacklevel=1,
+            )
         return
     if not isinstance(target, nn.Module):
         raise WeightsRefused("the policy is not a module, so it cannot take weights")
