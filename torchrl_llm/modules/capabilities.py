@@ -37,7 +37,8 @@ from .decoding.recurrent import RecurrentDecoder, RestartingDecoder
 from .lockstep import mesh_of
 from .model.head import Head, LogitMap, linear_head
 from .model.limits import check_model, depends_on_packed_index
-from .model.patching import is_mixed, patched, replaced
+from .model.patching import patched, replaced
+from .model.unwrapping import is_mixed
 
 logger = logging.getLogger("torchrl_llm")
 

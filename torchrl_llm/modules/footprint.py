@@ -17,9 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .model.patching import compute_dtype
 from .model.scores import working_bytes
-from .model.unwrapping import inner_model
+from .model.unwrapping import compute_dtype, inner_model
 
 _BYTES_IN_4BIT = 0.5 + 4 / 64  # With an fp32 scale for each block of 64.
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "top_k")

@@ -22,8 +22,8 @@ from transformers.pytorch_utils import Conv1D
 from .capabilities import find_capabilities
 from .lockstep import count_exchanges, mesh_of
 from .model.lazy import LazyTensor, computed, hold, lazy
-from .model.patching import Model, expert_stacks, gathering_policy, is_mixed
-from .model.unwrapping import inner_model
+from .model.patching import Model, expert_stacks, gathering_policy
+from .model.unwrapping import inner_model, is_mixed
 from .vision.parts import vision_modules
 
 _MARK = "_torchrl_llm_ranks_add_up"

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ..modules.attention.passes import input_device
 from ..modules.fitting import FittedBudget
-from ..modules.model.patching import Context, compute_dtype
-from ..modules.model.unwrapping import adapter_switches
+from ..modules.model.patching import Context
+from ..modules.model.unwrapping import adapter_switches, compute_dtype
 from ..modules.scorer import LossOf, Request, Scorer
 
 # How far the second pass's scores may be from the first's, in nats a token, without and with half precision.

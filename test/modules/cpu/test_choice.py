@@ -12,7 +12,7 @@ from modules.cpu.test_fused_attention import check_log_softmax, check_pages, che
 from modules.cpu.test_fused_layers import check_layers
 from modules.cpu.test_products import check_product
 
-from torchrl_llm import TransformersPolicy, use_cpu_kernels
+from torchrl_llm import TransformersPolicy, use_cpu_kernels, use_mixed_precision
 from torchrl_llm.cli import main
 from torchrl_llm.modules.cpu import attention, choice, library, products
 from torchrl_llm.modules.cpu.names import parse_kernels
@@ -60,6 +60,15 @@ def test_a_name_is_for_all_jobs_and_later_parts_change_single_ones(model):
 def test_a_wrong_name_is_refused_with_the_right_ones(model, text, message):
     with pytest.raises(ValueError, match=message):
         use_cpu_kernels(model, text)
+
+
+def test_a_route_without_bf16_is_refused_only_for_bf16(model, monkeypatch):
+    monkeypatch.setattr(choice, "route_works", lambda route, dtype: dtype == torch.float32)
+    assert use_cpu_kernels(model, "onednn") is model
+    with pytest.raises(ValueError, match="cannot run bf16_forward:onednn"):
+        use_cpu_kernels(model, "bf16_forward:onednn")
+    with pytest.raises(ValueError, match="cannot run bf16_decode:onednn"):
+        use_cpu_kernels(use_mixed_precision(model), "onednn")
 
 
 def test_the_race_goes_to_the_faster_route_and_drops_a_hopeless_one(monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.files import write_whole
-from ..model.unwrapping import inner_model
+from ..model.unwrapping import compute_dtype, inner_model
 from .library import cache_folder, library
 from .names import JOBS, PRODUCT_JOBS, ROUTES, parse_kernels
 from .products import FEW_ROWS, product, product_into, route_works
@@ -80,7 +80,9 @@ def use_cpu_kernels(model: Model, kernels: str = "auto") -> Model:
         True
     """
     for job, name in parse_kernels(kernels).items():
-        if name != "auto" and not _is_available(job, name):
+        # oneDNN has no bf16 products on older CPUs, which is no reason to refuse it for a model in fp32.
+        is_idle = job.startswith("bf16") and compute_dtype(model) != torch.bfloat16 and job not in kernels
+        if name != "auto" and not is_idle and not _is_available(job, name):
             raise ValueError(f"this machine cannot run {job}:{name}, of the CPU kernels {kernels!r}")
     setattr(inner_model(model), _MARK, kernels)
     return model

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from ..lockstep import mesh_of
 from .head import linear_head
-from .patching import is_mixed, patched, replaced
+from .patching import patched, replaced
+from .unwrapping import is_mixed
 
 _found: "weakref.WeakKeyDictionary[nn.Module, list[str]]" = weakref.WeakKeyDictionary()
 

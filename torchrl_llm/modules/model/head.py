@@ -17,10 +17,9 @@ from ..chunks import Chunk
 from ..cpu.choice import Choice, choice_of
 from ..cpu.library import empty, is_plain
 from ..cpu.products import product, product_into
-from .patching import is_mixed
 from .scores import ChunkedScores, Expected, Work, multiply
 from .scores import LogitMap as LogitMap
-from .unwrapping import unsharded
+from .unwrapping import is_mixed, unsharded
 
 
 def linear_head(model: Any) -> nn.Linear | None:

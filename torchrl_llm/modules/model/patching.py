@@ -23,11 +23,10 @@ from ..cpu.linear import replacing
 from ..cpu.matching import fast_forwards
 from ..lockstep import mesh_of
 from ..vision.parts import vision_modules
-from .unwrapping import inner_model
+from .unwrapping import MIXED, inner_model, is_mixed
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_MARK = "_torchrl_llm_mixed_precision"
 _COMPILED = "_torchrl_llm_compiled"
 _POLICY = "_torchrl_llm_gathering_policy"
 _CASTING = "_torchrl_llm_casting"
@@ -63,7 +62,7 @@ def use_mixed_precision(model: Model) -> Model:
         >>> mixed.dtype, rounded.dtype, bool(0 < (rounded - exact).abs().max() < 0.1)
         (torch.float32, torch.float32, True)
     """
-    setattr(inner_model(model), _MARK, True)
+    setattr(inner_model(model), MIXED, True)
     if (policy := vars(inner_model(model)).get(_POLICY)) is not None:
         # FSDP reads it at the first pass. Should that be over, autocast makes the same casts.
         vars(policy).update(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -79,15 +78,6 @@ def gathering_policy(model: nn.Module) -> Any:
     if is_mixed(model):
         use_mixed_precision(model)
     return policy
-
-
-def is_mixed(model: nn.Module) -> bool:
-    """Whether `use_mixed_precision` was called on the model."""
-    return getattr(inner_model(model), _MARK, False)
-
-
-def compute_dtype(model: nn.Module) -> torch.dtype:
-    return torch.bfloat16 if is_mixed(model) else inner_model(model).dtype
 
 
 @contextmanager

@@ -16,12 +16,22 @@ from transformers import PreTrainedModel
 
 from .lazy import LazyTensor, computed, lazy
 
+MIXED = "_torchrl_llm_mixed_precision"
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def inner_model(model: nn.Module) -> Any:
     """The transformers model inside any wrappers."""
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+
+
+def is_mixed(model: nn.Module) -> bool:
+    """Whether `use_mixed_precision` was called on the model."""
+    return getattr(inner_model(model), MIXED, False)
+
+
+def compute_dtype(model: nn.Module) -> torch.dtype:
+    return torch.bfloat16 if is_mixed(model) else inner_model(model).dtype
 
 
 def unsharded(tensor: Any) -> Tensor:

@@ -139,11 +139,13 @@ def load_whole(
             )
     if settings.compile:
         _compile_layers(model)
+    if is_bf16:
+        use_mixed_precision(model)
     if recorded := recorded_kernels(config):
         restore_choice(model, recorded)
     else:
         use_cpu_kernels(model, settings.cpu_kernels)
-    return use_mixed_precision(model) if is_bf16 else model
+    return model
 
 
 def _load_in_4bit(config: Config, dtype: torch.dtype, device: torch.device) -> Any:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ...modules.model.patching import compute_dtype
+from ...modules.model.unwrapping import compute_dtype
 from ..config.schema import Config
 from .advantage_shares import PREFIX, reward_weights
 

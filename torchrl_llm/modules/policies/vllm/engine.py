@@ -28,8 +28,7 @@ from ....utils.processes import scratch_folder, setting_variables
 from ...log_probs import has_adapter
 from ...micro_batches import Budget
 from ...model.origin import plain_config
-from ...model.patching import compute_dtype
-from ...model.unwrapping import inner_model
+from ...model.unwrapping import compute_dtype, inner_model
 from ...model.weights import is_sent_merged, write_adapter, write_checkpoint
 from ...vision.parts import vision_modules
 from ..requests import Backend, Distribution

@@ -12,7 +12,7 @@ from torch import Tensor, distributed, nn
 
 from ....utils.background import run_together
 from ...model.lazy import computed
-from ...model.patching import compute_dtype
+from ...model.unwrapping import compute_dtype
 from ...model.weights import lazy_checkpoint
 from .client import ServerError
 from .launch import free_port

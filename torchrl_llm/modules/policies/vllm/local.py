@@ -14,7 +14,7 @@ from torch import nn
 
 from ....data.images.processing import preprocessor_of
 from ...micro_batches import Budget
-from ...model.patching import compute_dtype
+from ...model.unwrapping import compute_dtype
 from ...model.weights import checkpoint_weights
 from ..requests import Backend, Distribution
 from .backend import Flight, VLLMBackend, is_over

@@ -12,7 +12,7 @@ from torch import nn
 from ....data.images.keys import images_among
 from ...log_probs import has_adapter
 from ...micro_batches import Budget
-from ...model.patching import compute_dtype
+from ...model.unwrapping import compute_dtype
 from ...model.weights import StreamedWeights, base_weights, check_same_names, copy_weights, link_weights
 from ..base import BasePolicy
 from ..requests import Backend

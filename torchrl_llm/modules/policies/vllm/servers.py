@@ -21,8 +21,7 @@ from ....data.images.processing import preprocessor_of
 from ....utils.checks import check_choice, check_count, check_number
 from ....utils.processes import visible_gpus
 from ...micro_batches import Budget
-from ...model.patching import compute_dtype
-from ...model.unwrapping import inner_model
+from ...model.unwrapping import compute_dtype, inner_model
 from ...model.weights import write_checkpoint
 from ..requests import Backend, Distribution
 from .client import Call, Client, ServerError, root_of

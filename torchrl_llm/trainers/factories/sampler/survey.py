@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ....modules.model.patching import compute_dtype
+from ....modules.model.unwrapping import compute_dtype
 from ...config.schema import Config
 from ...distributed import rank_count
 from ..expected_memory import empty_model, expected_memory, footprint_of, teacher_bytes
