@@ -1,15 +1,18 @@
 """A reward's file is run once, in a process that the whole run shares."""
 
+import importlib
 import os
 import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from runs import metrics
 
 from torchrl_llm.rewards import processes, sharing
 from torchrl_llm.rewards.runner import RewardRunner, make_row_sample
+from torchrl_llm.utils.functions import load_object
 
 SAMPLE = make_row_sample({"prompt": "Q", "response": "abc"}, None)
 SOURCE = """
@@ -116,3 +119,32 @@ def test_a_stopped_scoring_process_costs_one_sample(file):
         lost, scored = runner.score([SAMPLE] * 2, [0, 0])
     runner.close()
     assert lost.failure and scored.reward == loads(file)[1]
+
+
+SPAWNING = """
+import multiprocessing
+
+def check(response, result):
+    result.value = len(response)
+
+def checked(response):
+    context = multiprocessing.get_context("spawn")
+    result = context.Value("i", 0)
+    process = context.Process(target=check, args=(response, result))
+    process.start()
+    process.join()
+    return result.value
+"""
+
+
+@pytest.mark.fresh_interpreters
+def test_a_process_that_a_reward_spawns_finds_the_files_functions(tmp_path):
+    (tmp_path / "spawning-reward.py").write_text(SPAWNING)
+    with closing(RewardRunner(f"{tmp_path}/spawning-reward.py:checked", timeout=120)) as runner:
+        assert [score.reward for score in runner.score([SAMPLE], [0])] == [3]
+
+
+def test_a_file_does_not_take_the_place_of_a_module_with_its_name(tmp_path):
+    (tmp_path / "colorsys.py").write_text("value = 1")
+    assert load_object(f"{tmp_path}/colorsys.py:value") == 1
+    assert not hasattr(importlib.import_module("colorsys"), "value")

@@ -49,20 +49,33 @@ def _module_name(path: Path) -> str:
     return "_torchrl_llm_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
 
 
+def _is_imported_by_stem(path: Path) -> bool:
+    """Whether `import` would now find this very file under its own name."""
+    if "." in path.stem or path.stem in sys.modules:
+        return False
+    found = importlib.util.find_spec(path.stem)
+    return found is not None and found.origin is not None and Path(found.origin).resolve() == path
+
+
 def load_object(spec: str) -> Any:
     path, name = _locate(spec)
     module_name = _module_name(path)
     if module_name not in sys.modules:
-        module_spec = importlib.util.spec_from_file_location(module_name, path)
-        assert module_spec is not None and module_spec.loader is not None
-        sys.modules[module_name] = module = importlib.util.module_from_spec(module_spec)
         # As for a script, the file may import its neighbours.
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
+        # A process that the file spawns imports it by this name.
+        own_name = path.stem if _is_imported_by_stem(path) else module_name
+        module_spec = importlib.util.spec_from_file_location(own_name, path)
+        assert module_spec is not None and module_spec.loader is not None
+        sys.modules[module_name] = sys.modules[own_name] = module = importlib.util.module_from_spec(
+            module_spec
+        )
         try:
             module_spec.loader.exec_module(module)
         except BaseException as error:
-            del sys.modules[module_name]
+            for one in {module_name, own_name}:
+                del sys.modules[one]
             if isinstance(error, SystemExit) and is_failure(error):
                 raise RuntimeError(f"{path} {describe_error(error)} as it was loaded") from error
             frames = traceback.extract_tb(error.__traceback__)
