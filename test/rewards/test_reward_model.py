@@ -7,7 +7,14 @@ from contextlib import closing
 import pytest
 import torch
 from helpers import ARCHITECTURES, EOS, VOCABULARY, tiny_tokenizer
-from transformers import AutoConfig, AutoModelForSequenceClassification, BertTokenizer, XLMRobertaTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    BertTokenizer,
+    XLMRobertaTokenizer,
+)
 
 from torchrl_llm import RewardModel
 from torchrl_llm.rewards.runner import RewardRunner, make_row_sample
@@ -151,6 +158,13 @@ def test_a_named_model_is_loaded_once_when_needed_and_is_not_pickled(tmp_path, t
     assert reward(given) == pickle.loads(stored)(given) == expected and pickle.dumps(reward) == stored
     (tmp_path / "model").rename(tmp_path / "moved")
     assert reward(given) == expected
+
+
+def test_an_adapters_folder_is_refused_since_it_may_lack_a_head(model_folder, tokenizer, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    get_peft_model(base, LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is a PEFT adapter"):
+        RewardModel(tmp_path, tokenizer, label=1).prepare()
 
 
 def test_what_is_no_reward_model_is_refused(model, model_folder, tokenizer):

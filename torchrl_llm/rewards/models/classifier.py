@@ -108,8 +108,14 @@ class RewardModel(Prepared):
     @functools.cached_property
     def _loaded(self) -> "_Loaded":
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
+        from transformers.utils import find_adapter_config_file
 
         model, tokenizer = self._model, self._tokenizer
+        if _is_name(model) and find_adapter_config_file(model) is not None:
+            raise ValueError(  # transformers would not report a head that neither it nor its base has.
+                f"{model} is a PEFT adapter: load it yourself and give the model, or save what its "
+                "merge_and_unload() returns"
+            )
         tokenizer = AutoTokenizer.from_pretrained(tokenizer) if _is_name(tokenizer) else tokenizer
         encoder = Encoder(tokenizer, self._form)
         if _is_name(model):
