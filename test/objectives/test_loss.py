@@ -339,3 +339,9 @@ def test_the_lora_reference_leaves_frozen_adapter_weights_frozen():
     frozen = [p.requires_grad_(False) for name, p in model.named_parameters() if "lora_A" in name]
     GRPOLoss(model, kl_to_ref_coeff=0.1).backward(on_policy(model, [3], [4], 1.0))
     assert [parameter.requires_grad for parameter in frozen] == [False, False]
+
+
+@pytest.mark.parametrize("name", ["entropy_coeff", "kl_to_ref_coeff", "clip_epsilon"])
+def test_a_setting_that_is_assigned_later_is_said_to_have_no_effect(model, name):
+    with pytest.warns(UserWarning, match=f"setting {name} has no effect"):
+        setattr(GRPOLoss(model), name, 0.5)

@@ -158,6 +158,16 @@ class GRPOLoss(LossModule):
             )
         self._formula.try_out(input_device(model))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # In TorchRL's losses such attributes are live. A subclass may have its own use for one.
+        if type(self) is GRPOLoss and name.endswith(("_coeff", "clip_epsilon")):
+            warnings.warn(
+                f"setting {name} has no effect on a GRPOLoss that is already made: to change a weight during "
+                "a run, have a term read it from the rows",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
     def _check_model(self) -> None:
         check_model(self.model)
         warn_of_router_loss(self.model)

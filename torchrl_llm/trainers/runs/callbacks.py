@@ -32,7 +32,7 @@ class Callback:
 
     What `state_dict` returns is in every checkpoint, so a resumed run does what an unbroken one would. Under
     torchrun, callbacks run on rank 0 alone, and cannot read or change the sharded weights. What they set in
-    the optimiser, and in the loss's own attributes, reaches all ranks.
+    the optimiser, and in the attributes of a loss's subclass, reaches all ranks.
 
     Attributes:
         run: has the run's `config`, `folder`, `loss`, `optimizer`, `collector` and `buffer`.
