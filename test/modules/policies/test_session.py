@@ -95,16 +95,23 @@ def test_a_variants_session_has_its_settings_while_the_policys_is_open(policy):
     assert [(float(one["temperature"]), len(one["tokens", "response"])) for one in rows] == [(1, 4), (0, 2)]
 
 
-def test_a_policy_and_its_variants_count_the_versions_of_their_weights_together(policy):
+def test_an_earlier_variant_neither_ages_nor_counts_the_policys_versions(policy):
+    def versions():
+        with early.session():
+            return [int(one(row([3]))["policy_version"]) for one in (policy, early)]
+
     early = policy.variant(temperature=0)
+    at_first = early.get_extra_state()
     policy.update_weights()
-    with early.session():
-        assert [int(one(row([3]))["policy_version"]) for one in (policy, early)] == [1, 1]
+    assert versions() == [1, 1]
     early.update_weights()
-    assert int(policy(row([3]))["policy_version"]) == 2
-    copied = copy.deepcopy(policy)
-    copied.update_weights()
-    assert (policy.version, early.version, copied.version) == (2, 2, 3)
+    assert versions() == [1, 1]
+    early.set_extra_state(at_first)
+    policy.update_weights()
+    with policy.session():
+        early.update_weights()
+        assert versions() == [2, 2]
+    assert int(copy.deepcopy(early)(row([3]))["policy_version"]) == 2
 
 
 def test_a_row_that_is_answered_again_loses_the_versions_of_its_earlier_response(policy):

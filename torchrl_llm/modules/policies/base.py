@@ -66,12 +66,13 @@ class BasePolicy(TensorDictModuleBase):
         if not all(isinstance(string, str) and string for string in strings):
             raise ValueError(f"stop must hold strings that are not empty, not {stop!r}")
         self.model = model
+        self._open = OpenSession()
+        self.version = 0
         self.in_keys = ["context"]
         self._set_distribution(temperature, top_k, top_p, records=True)
         tokenizer = tokenizer_of(tokenizer)
         stop_tokens = frozenset() if ignore_eos else _stop_tokens(model, tokenizer)
         self._stop, self._max_new_tokens = StopRules(tokenizer, stop_tokens, strings), max_new_tokens
-        self._open = OpenSession()
         self.set_seed(seed)
 
     def _set_distribution(self, temperature: float, top_k: int | None, top_p: float, records: bool) -> None:
@@ -91,12 +92,18 @@ class BasePolicy(TensorDictModuleBase):
 
     @property
     def version(self) -> int:
-        """How often the weights were updated, through this policy or one of its variants."""
-        return self._open.version
+        """How often `update_weights` has been called."""
+        return self._own_version
 
     @version.setter
     def version(self, version: int) -> None:
-        self._open.version = version
+        self._own_version = version
+        if not self._is_variant:
+            self._open.version = version
+
+    def _for_rows(self, version: int) -> int:
+        """A variant samples from the original's weights, so its rows are never older than those."""
+        return max(version, self._open.version) if self._is_variant else version
 
     @property
     def _distribution(self) -> Distribution:
@@ -148,7 +155,7 @@ class BasePolicy(TensorDictModuleBase):
     def _update(self, load: Callable[[], None], version: int) -> None:
         """Have `load` replace the weights, between two steps of any requests that are in flight."""
         with self._open.use(self) as session:
-            session._update(load, version)
+            session._update(load, self._for_rows(version))
         self.version = version
 
     def weight_updater(self) -> Any:
@@ -169,8 +176,8 @@ class BasePolicy(TensorDictModuleBase):
     ) -> Self:
         """Return a policy with other sampling settings, on the same model and engine.
 
-        It has its own random generator, so evaluating with it does not change the samples of training. It
-        shares this policy's `version`, as it does the weights.
+        It has its own random generator, so evaluating with it does not change the samples of training. Its
+        `version` starts at this policy's, and does not follow this policy's later updates, but its rows do.
 
         Args:
             temperature: 0 is greedy.

@@ -156,9 +156,10 @@ def _write(row: TensorDictBase, request: Request, with_versions: bool) -> Tensor
 
 
 class OpenSession:
-    """What a policy and its variants share: the weights' version, and a driver while anyone uses it.
+    """The driver that a policy and its variants share, while anyone uses it. A copy has none open.
 
-    A copy has the version, and no driver.
+    Attributes:
+        version: the original policy's.
     """
 
     def __init__(self, version: int = 0) -> None:
@@ -173,7 +174,7 @@ class OpenSession:
     def use(self, policy: "BasePolicy") -> Iterator[Session]:
         with self.lock:
             if self._driver is None or not self._users:
-                self._driver = Driver(self.version, after=self._driver)
+                self._driver = Driver(policy._for_rows(policy.version), after=self._driver)
             driver, self._users = self._driver, self._users + 1
         session = Session()
         session._policy, session._driver = policy, driver
@@ -187,10 +188,10 @@ class OpenSession:
                 driver.close()
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def set_aside(self, policy: "BasePolicy") -> Iterator[None]:
         """Within this context, calls get a new session and cache, unless others use the open one too."""
         with self.lock:
-            driver, version = self._driver if self._users == 1 else None, self.version
+            driver, version = self._driver if self._users == 1 else None, policy.version
             if driver is not None:
                 self._driver, self._users = None, 0
         try:
@@ -198,5 +199,5 @@ class OpenSession:
         finally:
             if driver is not None:
                 self._driver, self._users = driver, 1
-                if self.version != version:
-                    driver.update(lambda: None, self.version)
+                if policy.version != version:
+                    driver.update(lambda: None, policy._for_rows(policy.version))

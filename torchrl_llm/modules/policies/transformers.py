@@ -99,7 +99,7 @@ class TransformersPolicy(BasePolicy):
 
     def _between_turns(self) -> AbstractContextManager[None]:
         # The env may call the policy with an adapter switched off. What that caches must not serve episodes.
-        return self._open.set_aside()
+        return self._open.set_aside(self)
 
     def _backend(self, version: int, wake: threading.Event) -> Backend:
         return ContinuousBatcher(self.model, self._budget, self._cuda_graphs, version, wake)
