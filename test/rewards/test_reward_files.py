@@ -1,6 +1,5 @@
 """A reward's file is run once, in a process that the whole run shares."""
 
-import importlib
 import os
 import pickle
 import signal
@@ -138,13 +137,17 @@ def checked(response):
 
 
 @pytest.mark.fresh_interpreters
-def test_a_process_that_a_reward_spawns_finds_the_files_functions(tmp_path):
-    (tmp_path / "spawning-reward.py").write_text(SPAWNING)
-    with closing(RewardRunner(f"{tmp_path}/spawning-reward.py:checked", timeout=120)) as runner:
+@pytest.mark.parametrize("name", ["checker.py", "code.py", "résumé v1.2.py"])
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_process_that_a_reward_starts_finds_the_files_functions(tmp_path, name, method):
+    (tmp_path / name).write_text(SPAWNING.replace("spawn", method))
+    with closing(RewardRunner(f"{tmp_path / name}:checked", timeout=120)) as runner:
         assert [score.reward for score in runner.score([SAMPLE], [0])] == [3]
 
 
-def test_a_file_does_not_take_the_place_of_a_module_with_its_name(tmp_path):
-    (tmp_path / "colorsys.py").write_text("value = 1")
-    assert load_object(f"{tmp_path}/colorsys.py:value") == 1
-    assert not hasattr(importlib.import_module("colorsys"), "value")
+def test_a_file_may_import_a_module_that_has_its_name(tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/wrapped_grader.py").write_text("value = 1")
+    source = f"import sys\nsys.path.insert(0, {str(tmp_path / 'other')!r})\nfrom wrapped_grader import value"
+    (tmp_path / "wrapped_grader.py").write_text(source)
+    assert load_object(f"{tmp_path}/wrapped_grader.py:value") == 1

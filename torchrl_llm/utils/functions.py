@@ -8,17 +8,26 @@ import asyncio
 import functools
 import hashlib
 import importlib.util
+import os
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 from .checks import nearest
+from .processes import scratch_folder
 
 Function = Callable[..., Any] | str
 T = TypeVar("T")
+
+_STUB = """import pathlib, sys
+from torchrl_llm.utils.functions import _load_file
+del sys.modules[__name__]
+sys.modules[__name__] = _load_file(pathlib.Path({path!a}))
+"""
 
 
 def is_failure(error: BaseException) -> bool:
@@ -49,40 +58,45 @@ def _module_name(path: Path) -> str:
     return "_torchrl_llm_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
 
 
-def _is_imported_by_stem(path: Path) -> bool:
-    """Whether `import` would now find this very file under its own name."""
-    if "." in path.stem or path.stem in sys.modules:
-        return False
-    found = importlib.util.find_spec(path.stem)
-    return found is not None and found.origin is not None and Path(found.origin).resolve() == path
+@functools.cache
+def _stub_folder(process: int) -> Path:
+    folder, _ = scratch_folder(_stub_folder, None)
+    sys.path.append(str(folder))
+    return folder
 
 
-def load_object(spec: str) -> Any:
-    path, name = _locate(spec)
+def _let_children_import(module_name: str, path: Path) -> None:
+    """A process that the file spawns looks its functions up by their module's name, on this `sys.path`."""
+    if importlib.util.find_spec(module_name) is None:
+        (_stub_folder(os.getpid()) / f"{module_name}.py").write_text(_STUB.format(path=str(path)))
+
+
+def _load_file(path: Path) -> ModuleType:
     module_name = _module_name(path)
     if module_name not in sys.modules:
+        _let_children_import(module_name, path)
+        module_spec = importlib.util.spec_from_file_location(module_name, path)
+        assert module_spec is not None and module_spec.loader is not None
+        sys.modules[module_name] = module = importlib.util.module_from_spec(module_spec)
         # As for a script, the file may import its neighbours.
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
-        # A process that the file spawns imports it by this name.
-        own_name = path.stem if _is_imported_by_stem(path) else module_name
-        module_spec = importlib.util.spec_from_file_location(own_name, path)
-        assert module_spec is not None and module_spec.loader is not None
-        sys.modules[module_name] = sys.modules[own_name] = module = importlib.util.module_from_spec(
-            module_spec
-        )
         try:
             module_spec.loader.exec_module(module)
         except BaseException as error:
-            for one in {module_name, own_name}:
-                del sys.modules[one]
+            del sys.modules[module_name]
             if isinstance(error, SystemExit) and is_failure(error):
                 raise RuntimeError(f"{path} {describe_error(error)} as it was loaded") from error
             frames = traceback.extract_tb(error.__traceback__)
             if lines := [frame.lineno for frame in frames if frame.filename == str(path)]:
                 error.add_note(f"while loading {path}, line {lines[-1]}")
             raise
-    names = {key: value for key, value in vars(sys.modules[module_name]).items() if not key.startswith("__")}
+    return sys.modules[module_name]
+
+
+def load_object(spec: str) -> Any:
+    path, name = _locate(spec)
+    names = {key: value for key, value in vars(_load_file(path)).items() if not key.startswith("__")}
     if name not in names:
         hint = f"; did you mean {found!r}?" if (found := nearest(name, names)) else ""
         raise ValueError(f"{path} has no function or other object {name!r}{hint}")
