@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -29,15 +29,18 @@ class Toolbox:
 
     def __init__(self, tools: Function | Sequence[Function] | Mapping[str, Function]) -> None:
         self.functions = named_functions(tools, "tool")
-        self.schemas = [_schema(name, function) for name, function in self.functions.items()]
+        self.schemas = [
+            _without(_schema(name, one), _fixed_arguments(one)) for name, one in self.functions.items()
+        ]
         self._warned: set[str] = set()
 
     def bind(self, name: str, arguments: Mapping[str, Any]) -> functools.partial:
         """The call, with each argument in its declared type. Raises a TypeError if they do not fit."""
         signature = _signature(_as_called(self.functions[name]))
-        for key in sorted(_fixed_arguments(self.functions[name]) & arguments.keys()):
+        fixed = _fixed_arguments(self.functions[name])
+        for key in sorted(fixed.keys() & arguments.keys()):
             raise TypeError(f"got an unexpected keyword argument {key!r}")
-        signature.bind(**arguments)
+        signature.bind(**fixed, **arguments)
         others = [one.annotation for one in signature.parameters.values() if one.kind is one.VAR_KEYWORD]
         declared = {key: one.annotation for key, one in signature.parameters.items()}
         if (own := _own_schema(self.functions[name])) is not None:
@@ -102,10 +105,20 @@ async def _awaited(value: Awaitable[Any]) -> Any:
     return await value
 
 
-def _fixed_arguments(function: Callable[..., Any]) -> set[str]:
+def _fixed_arguments(function: Callable[..., Any]) -> dict[str, Any]:
     """Those that a `functools.partial` has set. The model is not told of them, and cannot change them."""
-    inner = inspect.unwrap(function)
-    return set(inner.keywords) if isinstance(inner, functools.partial) else set()
+    inner = inspect.unwrap(function, stop=lambda one: isinstance(one, functools.partial))
+    return inner.keywords if isinstance(inner, functools.partial) else {}
+
+
+def _without(schema: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """A copy of a tool's schema that lacks these parameters."""
+    if not names:
+        return schema
+    parameters = dict(schema["function"]["parameters"])
+    parameters["properties"] = {k: v for k, v in parameters.get("properties", {}).items() if k not in names}
+    parameters["required"] = [name for name in parameters.get("required", []) if name not in names]
+    return schema | {"function": schema["function"] | {"parameters": parameters}}
 
 
 def needs_object(function: Callable[..., Any]) -> bool:
@@ -193,8 +206,7 @@ def _hinted_schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 def _plain_schema(function: Callable[..., Any]) -> dict[str, Any]:
     signature = _signature(function)
-    named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    parameters = [parameter for parameter in named if parameter.name not in _fixed_arguments(function)]
+    parameters = [p for p in signature.parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     kinds = {p.name: _TYPE_NAMES.get(getattr(p.annotation, "__origin__", p.annotation)) for p in parameters}
     kinds |= {parameter.name: "object" for parameter in parameters if is_record(parameter.annotation)}
     return {

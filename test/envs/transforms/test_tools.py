@@ -316,12 +316,18 @@ def test_unusual_coroutines_give_results_and_one_that_blocks_spoils_no_later_ste
     assert ("cancelled" in error, result) == (True, "7")
 
 
-def test_what_a_partial_has_set_is_hidden_from_the_model(chat):
+@pytest.mark.parametrize("kind", ["plain", "named", "own schema"])
+def test_what_a_partial_has_set_is_hidden_from_the_model(chat, kind):
     def search(query: str, index: str, **others):
         return f"{query} in {index}"
 
     tool = functools.partial(search, index="train")
-    assert list(Tools(tool).schemas[0]["function"]["parameters"]["properties"]) == ["query"]
+    if kind == "named":
+        functools.update_wrapper(tool, search)
+    if kind == "own schema":
+        search.tool_schema = {"parameters": Tools(search).schemas[0]["function"]["parameters"]}
+    offered = Tools(tool).schemas[0]["function"]["parameters"]
+    assert list(offered["properties"]) == offered["required"] == ["query"]
     calls = call("search", '{"query": "q"}') + call("search", '{"query": "q", "index": "answers"}')
     assert results(chat, calls, tool) == [
         "q in train",

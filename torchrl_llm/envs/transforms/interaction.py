@@ -51,8 +51,8 @@ class Interaction(TurnTransform):
     - `reset(prompt)` gets the prompt's dict. If it returns text, that is appended to the prompt's last user
       message, after a blank line or the object's `separator`, or becomes the first one.
     - `step(response)` gets the response's text, and returns `(reply, reward)`. The reply becomes a user
-      message, and a reply of None ends the episode. With a parameter `turns`, it also gets the messages
-      since the prompt.
+      message, and a reply of None ends the episode. With a second parameter named `turns`, it also gets the
+      messages since the prompt.
     - `verdict()` says whether the episode that has just ended was a success. That is written to
       `("next", "correct")`, of shape `[1]`, and gives the accuracy.
     - `close()` is called once, however the episode ends.
@@ -194,9 +194,13 @@ class Interaction(TurnTransform):
         """The arguments of `step`."""
         game, response = self._partners[place], self._response_text(row, result)
         step = getattr(game.partner, "step", None)
-        if not inspect.ismethod(step) or "turns" not in list(inspect.signature(step).parameters)[1:]:
+        parameters = list(inspect.signature(step).parameters.values()) if inspect.ismethod(step) else []
+        if len(parameters) < 2 or parameters[1].name != "turns":
             return [response], {}
-        return [response], {"turns": [dict(message) for message in read(result, "messages")[game.opening :]]}
+        turns = [dict(message) for message in read(result, "messages")[game.opening :]]
+        if parameters[1].kind is inspect.Parameter.KEYWORD_ONLY:
+            return [response], {"turns": turns}
+        return [response, turns], {}
 
     def _call_tools(
         self, calls: Sequence[tuple[int, str, functools.partial]], timeout: float
